@@ -1,0 +1,1 @@
+"""Small networks, and running their updates without per-operation overhead."""

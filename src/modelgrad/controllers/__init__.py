@@ -1,0 +1,1 @@
+"""Policies, the imagined rollout, and the methods that improve a policy."""

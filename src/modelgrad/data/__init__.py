@@ -1,0 +1,1 @@
+"""Trajectories: collecting them, reading and writing them, and cutting them into windows."""

@@ -1,0 +1,1 @@
+"""The point mass, and Gymnasium environments and spaces as flat arrays."""

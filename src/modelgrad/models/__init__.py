@@ -1,0 +1,1 @@
+"""Learned models of state, reward and termination; fitting them and measuring them."""
