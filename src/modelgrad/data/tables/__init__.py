@@ -1,0 +1,1 @@
+"""Logs and other tables: reading them as trajectories, and writing them."""

@@ -1,0 +1,63 @@
+"""Minari data sets as trajectories."""
+
+from typing import Any
+
+import numpy as np
+
+from modelgrad.data.tables.limits import check_shape
+from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.envs.interface import Interface
+from modelgrad.envs.spaces import check_spaces, flatten_actions, flatten_observations
+from modelgrad.errors import InputError, import_extra
+
+PREFIX = "minari:"
+
+
+def is_minari(source: Any) -> bool:
+    return (
+        source.startswith(PREFIX)
+        if isinstance(source, str)
+        else hasattr(source, "iterate_episodes")
+    )
+
+
+def read_minari(source: Any) -> Trajectories:
+    """Read a data set, or the local one that "minari:ID" names."""
+    dataset = _load(source.removeprefix(PREFIX)) if isinstance(source, str) else source
+    name = f"The Minari data set {dataset.id!r}"
+    observed, acted = dataset.observation_space, dataset.action_space
+    check_spaces(observed, acted)
+    spec = dataset.env_spec
+    # "module:Name-v0" would import a module of the data set's choosing when it is made.
+    made_by = (spec.id, spec.kwargs) if spec and ":" not in spec.id else ()
+    signals = Signals.of(Interface(observed, acted, *made_by))
+    check_shape(name, dataset.total_steps, len(signals.states) + len(signals.actions))
+    parts = []
+    for episode in dataset.iterate_episodes():
+        states = flatten_observations(observed, episode.observations)
+        actions = flatten_actions(acted, episode.actions)
+        part = Trajectories(
+            signals,
+            states,
+            np.vstack([actions, actions[-1:]]),
+            np.empty((len(states), 0)),
+            np.append(episode.rewards, 0.0),
+            np.array([len(states)]),
+            np.array([episode.terminations[-1]], bool),
+        )
+        if not all(np.isfinite(array).all() for array in part.arrays().values()):
+            raise InputError(f"{name} has a value that is not finite in episode {episode.id}.")
+        parts.append(part)
+    if not parts:
+        raise InputError(f"{name} has no episodes.")
+    return Trajectories.join(parts)
+
+
+def _load(name: str) -> Any:
+    try:
+        return import_extra("minari", "minari").load_dataset(name)
+    except FileNotFoundError as error:
+        raise InputError(
+            f"There is no Minari data set {name!r} on this machine. "
+            f"Fetch it with: minari download {name}"
+        ) from error

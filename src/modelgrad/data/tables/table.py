@@ -1,0 +1,148 @@
+"""A table's cells as the file holds them, and where on a page of cells the table starts."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median_high
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from modelgrad.data.tables.columns import Header, Request, unguard_formula
+from modelgrad.data.tables.limits import check_shape
+from modelgrad.errors import InputError
+
+# The header and the first data must lie within this many rows of the top.
+HEAD_ROWS = 500
+NUMBER_OR_DATE = re.compile(
+    r"[(+\-\u2212]?[.,]?\d[\d.,']*(\s\d{3}[\d.,]*)*(e[+\-]?\d+)?[)\-]?|true|false"
+    r"|\d+[-/.:]\d+([-/.:][\d\-/.,:+ tzapm]+)?",
+    re.IGNORECASE,
+)
+COMMENT = r"#(?:\s|$)|`{3}"
+FOOTER = re.compile(r"(grand )?(totals?|sum|average|mean|end)\b", re.IGNORECASE)
+
+# The top rows of a sheet, or of a text that was cut up at one separator.
+Page = Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Header
+    # Each column's index holds the row numbers that the user sees in the file.
+    columns: Sequence[pd.Series]
+    # The decimal marks that the file's first rows show beyond doubt.
+    marks: frozenset[str] = frozenset()
+    notes: list[str] = field(default_factory=list)
+
+    def fault(self, position: int, wrong: pd.Series, cause: str) -> InputError:
+        """An error about the first of some wrong cells."""
+        return InputError(
+            f"{self.header.source}, row {wrong.index[0]}, {self.header.title(position)}: "
+            f"{str(wrong.iloc[0])[:60]!r} {cause}"
+        )
+
+
+class Layout(NamedTuple):
+    page: int
+    header: Header
+    first_row: int
+    # Whether the header holds the names that were asked for.
+    is_named: bool
+
+
+def locate(source: str, pages: Sequence[Page], request: Request) -> Layout:
+    """The page whose header holds the user's names; failing that, the one most like a table."""
+    layouts = [
+        layout
+        for index, page in enumerate(pages)
+        if (layout := _layout(source, index, page, request))
+    ]
+    if not layouts:
+        raise InputError(f"{source} has no rows of numbers.")
+    return max(layouts, key=lambda each: (each.is_named, _likeness(pages[each.page])))
+
+
+def body(cells: pd.DataFrame, empty: Bool[np.ndarray, " row"]) -> tuple[pd.DataFrame, list[str]]:
+    """The rows under a header, less empty rows, comments and a closing row of totals."""
+    skipped = empty.copy()
+    filled, notes = np.flatnonzero(~skipped), []
+    if len(filled) and (inner := skipped[filled[0] : filled[-1]].sum()):
+        notes.append(f"Skipped {counted(inner, 'empty row')}.")
+    first = cells.iloc[:, 0]
+    if not pd.api.types.is_numeric_dtype(first):
+        skipped = skipped | first.astype(str).str.match(COMMENT, na=False).to_numpy()
+    for row in np.flatnonzero(~skipped)[:-4:-1]:
+        label, above = (str(next(iter(cells.iloc[at].dropna()), "")) for at in (row, row - 1))
+        if not FOOTER.match(label) or label == above:
+            break
+        skipped[row] = True
+        notes.append(f"Left out row {cells.index[row]}, which starts with {label!r}.")
+    return (cells[~skipped] if skipped.any() else cells), notes
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
+def _layout(source: str, index: int, page: Page, request: Request) -> Layout | None:
+    counts = [_data_cells(row) for row in page]
+    if not any(counts):
+        return None
+    usual = median_high([count for count in counts if count][-50:])
+    full = next(row for row, count in enumerate(counts) if count > usual / 2)
+    check_shape(source, 1, len(page[full]))
+    # A list of channels above the table may hold the names too, so the last such row counts.
+    named = None
+    for row, cells in enumerate(page):
+        if named is not None and counts[row]:
+            break
+        has_text = counts[row] < sum(map(bool, cells))
+        if has_text and request.is_named_by(_header(source, cells, 0)):
+            named = row
+    if named is None:
+        first_row = full + _is_numbering(page[full])
+        labels = _likely_labels(page[:first_row], page[full])
+    else:
+        first_row = next((row for row in range(named + 1, len(page)) if counts[row]), len(page))
+        labels = page[named]
+    widths = [len(cells) for cells in page[first_row:] if any(cells)]
+    header = _header(source, labels, median_high(widths or [0]))
+    return Layout(index, header, first_row, named is not None)
+
+
+def _likely_labels(above: Page, first_data: Sequence[str]) -> Sequence[str]:
+    """The row above the data that names the most columns. Units stand below names."""
+    rows = [cells for cells in above if any(cells)][-2:]
+    labels = max(rows, key=lambda cells: len(set(cells) - {""}), default=[])
+    is_title = len(set(labels) - {""}) < 2 < len(first_data) or len(labels) < 2
+    return [""] * len(first_data) if is_title else labels
+
+
+def _header(source: str, cells: Sequence[str], width: int) -> Header:
+    labels = [unguard_formula(cell) for cell in cells]
+    if labels[0] in ("#", "%") and len(labels) == width + 1 > 1:
+        del labels[0]
+    labels[0] = re.sub(r"^#+\s+", "", labels[0])
+    return Header(source, labels if any(labels) else [""] * width)
+
+
+def _is_numbering(cells: Sequence[str]) -> bool:
+    """Whether this is the header 0, 1, 2, ... that pandas writes for unnamed columns."""
+    numbers = list(cells[1:] if cells[0] == "" else cells)
+    return len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
+
+
+def _data_cells(cells: Sequence[str]) -> int:
+    if cells and cells[0].startswith("# "):
+        return 0
+    return sum(bool(NUMBER_OR_DATE.fullmatch(cell)) for cell in cells)
+
+
+def _likeness(page: Page) -> float:
+    """The share of the page's last cells that are data, in rows of two cells or more."""
+    rows = [cells for cells in page if any(cells)][-50:]
+    data = sum(_data_cells(cells) for cells in rows if len(cells) > 1)
+    return data / sum(bool(cell) for cells in rows for cell in cells)

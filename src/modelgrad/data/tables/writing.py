@@ -1,0 +1,128 @@
+"""Writing trajectories and other columns as a table."""
+
+import zipfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from modelgrad.data.tables.columns import DESCRIPTION, guard_formula
+from modelgrad.data.tables.description import describe, own_column, signal_names
+from modelgrad.data.trajectories import Trajectories
+from modelgrad.errors import InputError, import_extra
+from modelgrad.storage import PathLike, replacing
+
+EXCEL_ROWS = 1_048_576
+EXCEL_CHARACTERS = 32_767
+
+
+def write(data: Trajectories, path: PathLike) -> None:
+    """Write a plain table from which `read(path)` gives the same trajectories again."""
+    signals, names = data.signals, signal_names(data.signals)
+    if DESCRIPTION in map(str.casefold, names):
+        raise InputError(f"A written table keeps the name {DESCRIPTION!r} for itself.")
+    terminated = np.zeros(len(data.states), int)
+    terminated[data.last_rows] = data.terminated
+    description = np.full(len(data.states), "", object)
+    description[0] = describe(signals)
+    values = np.hstack([data.states, data.actions, data.disturbances], dtype=np.float64)
+    rewards = {} if data.rewards is None else {own_column("reward", signals): data.rewards}
+    columns = {
+        own_column("episode", signals): np.repeat(np.arange(len(data.lengths)), data.lengths),
+        **dict(zip(names, values.T, strict=True)),
+        **{name: column.astype(np.float64) for name, column in rewards.items()},
+        own_column("terminated", signals): terminated,
+        DESCRIPTION: description,
+    }
+    write_table(columns, path)
+
+
+def write_table(columns: Mapping[str, ArrayLike], path: PathLike) -> None:
+    """Write columns of one length, whole or not at all, in the format that the ending names."""
+    writer = WRITERS[check_ending(path)]
+    arrays = {str(name): np.asarray(column) for name, column in columns.items()}
+    shapes = {name: array.shape for name, array in arrays.items()}
+    if len(set(shapes.values())) != 1 or any(len(shape) != 1 for shape in shapes.values()):
+        raise InputError(f"A table takes columns of one length, not of the shapes {shapes}.")
+    with replacing(path) as scratch:
+        writer(pd.DataFrame(arrays), scratch)
+
+
+def check_ending(path: PathLike) -> str:
+    """The path's ending, if a table can be written there. Ask before collecting costly data."""
+    ending = Path(path).suffix.lower()
+    if ending not in WRITERS:
+        raise InputError(f"Cannot write {path}: the name must end in one of {', '.join(WRITERS)}.")
+    if ending in NEEDS:
+        import_extra(NEEDS[ending], "tables")
+    return ending
+
+
+def _write_text(frame: pd.DataFrame, path: Path, separator: str) -> None:
+    for name, column in frame.items():
+        if column.dtype.kind == "O":
+            frame[name] = column.map(
+                lambda cell: guard_formula(cell) if isinstance(cell, str) else cell
+            )
+    frame.rename(columns=guard_formula).to_csv(path, sep=separator, index=False)
+
+
+def _write_parquet(frame: pd.DataFrame, path: Path) -> None:
+    frame.to_parquet(path, index=False)
+
+
+def _write_excel(frame: pd.DataFrame, path: Path) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    words = [*frame.columns, *frame.select_dtypes(exclude="number").astype(str).stack().dropna()]
+    if len(frame) >= EXCEL_ROWS or any(
+        len(word) > EXCEL_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(word) for word in words
+    ):
+        raise InputError(
+            f"An .xlsx file holds under {EXCEL_ROWS:,} rows, {EXCEL_CHARACTERS:,} characters in a "
+            "cell, and no control characters. Write this table as .csv or .parquet."
+        )
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str | float):
+            return value
+        if value == "" or (isinstance(value, float) and not np.isfinite(value)):
+            return None
+        # Left to itself, openpyxl makes "=1+1" a formula and drops a float's 17th digit.
+        typed = WriteOnlyCell(sheet, str(value))
+        typed.data_type = "s" if isinstance(value, str) else "n"
+        return typed
+
+    sheet.append([cell(name) for name in frame.columns])
+    for row in frame.itertuples(index=False, name=None):
+        sheet.append([cell(value) for value in row])
+    book.save(path)
+
+
+def _write_npz(frame: pd.DataFrame, path: Path) -> None:
+    # np.savez would take a column named "file" for its own argument.
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, column in frame.items():
+            if name == DESCRIPTION:  # NumPy would pad every empty cell to the first one's size
+                column = column.head(1)
+            array = column.to_numpy(str if column.dtype.kind == "O" else None)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, array, allow_pickle=False)
+
+
+NEEDS = {".parquet": "pyarrow", ".xlsx": "openpyxl"}
+WRITERS = {
+    ".csv": partial(_write_text, separator=","),
+    ".tsv": partial(_write_text, separator="\t"),
+    ".parquet": _write_parquet,
+    ".xlsx": _write_excel,
+    ".npz": _write_npz,
+}
