@@ -59,7 +59,7 @@ def excite(
     streams = np.random.default_rng(seed).spawn(len(bounds))
     for (name, given), random in zip(bounds.items(), streams, strict=True):
         low, high = _range(name, given)
-        slope = _positive(f"The rate of {name!r}", rates[name]) if name in rates else high - low
+        slope = _positive(f"The rate of {name!r}", rates[name]) if name in rates else math.inf
         columns[name] = _steps(random, rows, low, high, holds, slope).clip(low, high)
     return columns
 
@@ -78,7 +78,8 @@ def _steps(
     level = low + (high - low) * next(shares)
     while row < rows:
         start, level = level, low + (high - low) * next(shares)
-        ramp = max(1, math.ceil(abs(level - start) / slope))
+        # A hair under the limit, so that rounding cannot pass it.
+        ramp = 1 + int(abs(level - start) / slope * (1 + 1e-9))
         # Log-uniform holds show both the fast response and the settled one.
         held = round(math.exp(random.uniform(*np.log(holds))))
         passed = np.arange(1, min(ramp - 1 + held, rows - row) + 1)

@@ -16,6 +16,8 @@ STAMP = re.compile(
     r"(?::(?P<third>\d\d(?:[.,]\d+)?))? ?(?P<half>[AaPp][Mm])?)?$"
 )
 NUMERIC_DATE = re.compile(r"(\d\d?)([./\-])(\d\d?)[./\-](\d{4}|\d\d)")
+# How a spreadsheet numbers the days of 2000 and of 2040.
+SERIAL_DAYS = (36_526, 51_136)
 NOT_A_TIME = "is neither a number nor a date or time."
 
 
@@ -48,13 +50,16 @@ def _require(table: Table, position: int, stamps: pd.Series, parsed: pd.Series) 
 
 def _from_numbers(table: Table, position: int, unit: str) -> Float[np.ndarray, " row"]:
     name = table.header.names[position]
-    hint = re.search(r"(?:[_(\[ ])(ms|us|ns|min|h)[)\]]?$", name)
-    if hint and unit == "s":
-        table.notes.append(
-            f"Took {name!r} as seconds. If it is in {hint[1]}, give time_unit={hint[1]!r}."
-        )
     values = numbers(table, position)
-    return (values - np.fmin.reduce(values)) * TIME_UNITS[unit]
+    first, last = np.fmin.reduce(values), np.fmax.reduce(values)
+    hint = re.search(r"[_(\[ ](ms|us|ns|min|h)[)\]]?$", name)
+    if unit == "s" and (hint or SERIAL_DAYS[0] < first <= last < SERIAL_DAYS[1]):
+        what, other = (hint[1], hint[1]) if hint else ("a spreadsheet's count of days", "d")
+        table.notes.append(
+            f"Took {table.header.title(position)} as seconds. If it is in {what}, give "
+            f"time_unit={other!r}."
+        )
+    return (values - first) * TIME_UNITS[unit]
 
 
 def _from_local_spelling(table: Table, position: int, stamps: pd.Series, unit: str) -> pd.Series:
@@ -67,8 +72,9 @@ def _from_local_spelling(table: Table, position: int, stamps: pd.Series, unit: s
     half = parts["half"].fillna("").astype(str).str.lower()
     hours = first.where(half == "", first % 12 + 12 * (half == "pm"))
     of_day = (3600 * hours + 60 * second + third.fillna(0)).fillna(0)
-    if (parts["date"] != "").any():
+    if (parts["date"] != "").mean() > 0.5:
         return _with_dates(table, position, stamps, parts["date"], of_day)
+    _require(table, position, stamps, first.where(parts["date"] == ""))
     turn = DAY
     if third.isna().all() and (half == "").all() and unit != "min":
         of_day, turn = of_day / 60, DAY / 24

@@ -34,13 +34,15 @@ class Header:
         self.names = [str(label).strip() for label in labels]
         self._positions: dict[str, list[int]] = {}
         for position, name in enumerate(self.names):
-            self._positions.setdefault(_loosely(name), []).append(position)
+            # pandas calls a column with no name "Unnamed: 0".
+            key = _loosely(name or f"Unnamed: {position}")
+            self._positions.setdefault(key, []).append(position)
 
     def named(self, name: Name) -> list[int]:
         """The columns with this name. Letter case and spacing count only to break a tie."""
         if not isinstance(name, str):
             return [position for position, label in enumerate(self.labels) if label == name]
-        alike = self._positions.get(_loosely(name), []) if name.strip() else []
+        alike = self._positions.get(_loosely(name or "Unnamed: 0"), [])
         return [position for position in alike if self.names[position] == name.strip()] or alike
 
     def holds(self, name: Name) -> bool:
@@ -166,4 +168,4 @@ def _split(header: Header, text: str) -> list[tuple[str | None, Name]]:
 
 
 def _loosely(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().lstrip("#% ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().lstrip("#%' ").split())

@@ -3,6 +3,7 @@
 import csv
 import io
 import locale
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -14,20 +15,22 @@ from typing import IO, Any
 import charset_normalizer
 import pandas as pd
 
-from modelgrad.data.tables.columns import Request
+from modelgrad.data.tables.columns import Request, unguard_formula
 from modelgrad.data.tables.limits import MAX_CELLS, MAX_ROWS, check_shape
 from modelgrad.data.tables.numerals import decimal_marks
 from modelgrad.data.tables.table import HEAD_ROWS, Layout, Page, Table, body, locate
 from modelgrad.errors import InputError
 
 HEAD_BYTES = 1 << 21
-# A log has too little prose to tell more code pages apart than these.
+# A log has too little prose to tell more code pages apart than these. Latin-1 fits any bytes.
 ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1", locale.getencoding()]
 SPACES = " "
 # Aligned columns whose names or dates hold single spaces.
 ALIGNED = "  "
 ALIGNED_GAP = re.compile(r"[ \t]{2,}|\t|(?<=\d) (?=[+\-]?\.?\d[\d.,eE+\-]*(?:\s|$))")
 SEPARATORS = ("\t", ";", ",", "|", SPACES, ALIGNED)
+# Beyond those that pandas knows. Naming them keeps their columns on the parser's fast path.
+COMMON_MISSING = ["-", "NAN", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!"]
 # From version 3.1 on, pandas parses every digit without being asked.
 EXACT: dict[str, Any] = (
     {}
@@ -56,6 +59,7 @@ def read_delimited(path: Path, request: Request) -> Table:
                 names=range(spare),
                 skip_blank_lines=False,
                 skipinitialspace=True,
+                na_values=COMMON_MISSING,
                 nrows=min(MAX_ROWS, MAX_CELLS // width) + 1,
                 **options,
             )
@@ -86,9 +90,8 @@ def _head(path: Path) -> tuple[str, list[str]]:
     is_cut = len(head) == HEAD_BYTES
     # The cut must not fall within a character.
     whole = head.rstrip(bytes(range(128, 256))) if is_cut else head
-    match = charset_normalizer.from_bytes(whole, cp_isolation=ENCODINGS, threshold=1.0).best()
-    if match is None:
-        raise InputError(f"{path} is not text. Save it as CSV in UTF-8.")
+    matches = charset_normalizer.from_bytes(whole, cp_isolation=ENCODINGS, threshold=math.inf)
+    match = min(matches, key=lambda match: (match.encoding != "utf_8", match.chaos))
     lines = io.StringIO(str(match), newline=None).readlines()
     encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
     return encoding, lines[: -1 if is_cut and len(lines) > 1 else None][:HEAD_ROWS]
@@ -97,7 +100,7 @@ def _head(path: Path) -> tuple[str, list[str]]:
 def _page(lines: list[str], separator: str) -> Page:
     rows = _rows(iter(lines), separator)
     try:
-        return [[cell.strip() for cell in row] for row in rows]
+        return [[unguard_formula(cell.strip()) for cell in row] for row in rows]
     except csv.Error:  # a cell of absurd length, so this is not the separator
         return []
 

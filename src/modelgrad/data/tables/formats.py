@@ -1,7 +1,7 @@
 """Opening a file or a DataFrame as a table."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from math import prod
 from pathlib import Path
 
@@ -90,9 +90,9 @@ def _from_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
     """A vector is a column, and a matrix `x` is the columns `x[0]`, `x[1]` and so on."""
     columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
-        if array.ndim and array.size == max(array.shape):
+        if array.ndim and array.size == max(array.shape) > 0:
             columns[name] = array.ravel()
-        elif array.ndim == 2:
+        elif array.ndim == 2 and array.size:
             tall = array if len(array) >= array.shape[1] else array.T
             check_shape(source, *tall.shape)
             columns |= {f"{name}[{index}]": column for index, column in enumerate(tall.T)}
@@ -105,7 +105,7 @@ def _from_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
 def _from_frame(source: str, frame: pd.DataFrame) -> Table:
     """The index comes last, so that the columns keep their positions. Rows count from 0."""
     check_shape(source, *frame.shape)
-    labels = list(frame.columns)
+    labels: list[Hashable] = list(frame.columns)
     columns = [column.reset_index(drop=True) for _, column in frame.items()]
     for level, name in enumerate(frame.index.names):
         if (label := name or "index") not in labels:

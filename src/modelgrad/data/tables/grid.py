@@ -3,10 +3,8 @@
 import numpy as np
 
 from modelgrad.data.tables.limits import check_shape
-from modelgrad.data.tables.log import Log
+from modelgrad.data.tables.log import ROUNDING, Log
 
-# Stamps that all lie within this share of a step from the grid were only rounded.
-ROUNDING = 0.025
 # An episode's last row may come this share of a step early, and still fill its grid point.
 EARLY = 0.25
 

@@ -11,6 +11,8 @@ from modelgrad.errors import InputError
 
 # Up to this many samples in a row are filled in. A longer hole starts a new episode.
 MAX_FILLED = 3
+# Stamps that all lie within this share of a step from the grid were only rounded.
+ROUNDING = 0.025
 
 
 @dataclass
@@ -79,7 +81,7 @@ def order_stamps(log: Log) -> None:
     if not (repeats := change == 0).any():
         return
     # Rows that were logged twice, or that each carry other columns, hold no second sample.
-    is_new_sample = (np.abs(np.diff(log.values)) > 0).any(axis=0)[repeats[1:]]
+    is_new_sample = (np.abs(np.diff(log.values)[:, repeats[1:]]) > 0).any(axis=0)
     if repeats.mean() > 1 / 3 and is_new_sample.mean() > 0.1:
         _spread_repeats(log, repeats, tick=float(np.median(change[change > 0])))
     else:
@@ -114,7 +116,9 @@ def sample_time(log: Log) -> float:
     counts = np.round(steps / np.quantile(steps, 0.5, method="lower"))
     steps, counts = steps[counts <= MAX_FILLED + 1], counts[counts <= MAX_FILLED + 1]
     mean = steps.sum() / counts.sum()
-    drift = np.clip(3 * np.std(steps - counts * mean), 1e-7 * mean, 0.2 * mean)
+    # Rounding may shift the last row by about the jitter, but must leave an even log even.
+    jitter = np.std(steps - counts * mean) / mean
+    drift = mean * np.clip(3 * jitter, 1e-7, 0.2 if jitter > ROUNDING else ROUNDING / 5)
     rounded = (float(f"{mean:.{digits}g}") for digits in range(1, 18))
     return next(step for step in rounded if abs(step - mean) * counts.sum() <= drift)
 

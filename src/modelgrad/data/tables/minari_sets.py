@@ -54,10 +54,13 @@ def read_minari(source: Any) -> Trajectories:
 
 
 def _load(name: str) -> Any:
+    minari = import_extra("minari", "minari")
     try:
-        return import_extra("minari", "minari").load_dataset(name)
+        return minari.load_dataset(name)
     except FileNotFoundError as error:
         raise InputError(
             f"There is no Minari data set {name!r} on this machine. "
             f"Fetch it with: minari download {name}"
         ) from error
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"Cannot read the Minari data set {name!r}: {error}") from error

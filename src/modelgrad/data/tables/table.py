@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from modelgrad.data.tables.columns import Header, Request, unguard_formula
+from modelgrad.data.tables.columns import Header, Request
 from modelgrad.data.tables.limits import check_shape
 from modelgrad.errors import InputError
 
@@ -122,7 +122,7 @@ def _likely_labels(above: Page, first_data: Sequence[str]) -> Sequence[str]:
 
 
 def _header(source: str, cells: Sequence[str], width: int) -> Header:
-    labels = [unguard_formula(cell) for cell in cells]
+    labels = list(cells)
     if labels[0] in ("#", "%") and len(labels) == width + 1 > 1:
         del labels[0]
     labels[0] = re.sub(r"^#+\s+", "", labels[0])

@@ -1,7 +1,7 @@
 """Writing trajectories and other columns as a table."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -119,7 +119,7 @@ def _write_npz(frame: pd.DataFrame, path: Path) -> None:
 
 
 NEEDS = {".parquet": "pyarrow", ".xlsx": "openpyxl"}
-WRITERS = {
+WRITERS: dict[str, Callable[[pd.DataFrame, Path], None]] = {
     ".csv": partial(_write_text, separator=","),
     ".tsv": partial(_write_text, separator="\t"),
     ".parquet": _write_parquet,

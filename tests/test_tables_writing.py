@@ -1,0 +1,144 @@
+"""Written tables read back exactly, and Minari data sets come in whole."""
+
+import json
+from dataclasses import replace
+
+import gymnasium
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+from modelgrad.data.tables.reading import read
+from modelgrad.data.tables.writing import WRITERS, write, write_table
+from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.envs.interface import Interface
+from modelgrad.errors import InputError
+
+NAMES = ["=1+1", "</script>", "-x", "'=y", "a, b", "file", "reward", "# n"]
+
+
+@pytest.fixture
+def collected():
+    random = np.random.default_rng(0)
+    box = spaces.Box(-np.inf, 2.0, (2,))
+    return Trajectories(
+        Signals.of(Interface(box, spaces.Discrete(2), "Some-v0", {"g": 9.5})),
+        states=random.normal(size=(8, 2)),
+        actions=np.eye(2)[random.integers(2, size=8)],
+        disturbances=np.empty((8, 0)),
+        rewards=random.normal(size=8),
+        lengths=np.array([2, 1, 5]),
+        terminated=np.array([True, False, True]),
+    )
+
+
+def assert_same(data, expected):
+    assert (data.signals, data.notes) == (expected.signals, ())
+    assert data.arrays().keys() == expected.arrays().keys()
+    for name, array in expected.arrays().items():
+        assert_array_equal(getattr(data, name), array, strict=True)
+
+
+@pytest.mark.parametrize("ending", WRITERS)
+def test_collected_data_reads_back_exactly(tmp_path, collected, ending):
+    write(collected, tmp_path / f"a{ending}")
+    assert_same(read(tmp_path / f"a{ending}"), collected)
+
+
+@pytest.mark.parametrize("ending", WRITERS)
+def test_a_log_with_awkward_names_reads_back_exactly(tmp_path, ending):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(4, 9)), columns=[*NAMES, "Load"])
+    options = {"disturbances": "d=Load", "dt": 1 / 610.35, "angles": {"file": 100}}
+    data = read(frame, states=NAMES[:-1], actions=NAMES[-1:], **options)
+    write(data, tmp_path / f"a{ending}")
+    assert_same(read(tmp_path / f"a{ending}"), data)
+    assert_same(read(tmp_path / f"a{ending}", **data.signals.reading), data)
+
+
+def test_the_table_is_plain(tmp_path, collected):
+    write(collected, tmp_path / "a.csv")
+    frame = pd.read_csv(tmp_path / "a.csv")
+    assert " ".join(frame) == "episode s0 s1 a0 a1 reward terminated modelgrad"
+    assert frame["terminated"].tolist() == [0, 1, 0, 0, 0, 0, 0, 1]
+    assert Signals.from_json(json.loads(frame["modelgrad"][0])) == collected.signals
+
+
+def test_it_survives_a_spreadsheet(tmp_path, collected):
+    write(collected, tmp_path / "a.csv")
+    frame = pd.read_csv(tmp_path / "a.csv")
+    frame.to_excel(tmp_path / "b.xlsx", index=False)
+    frame.to_csv(tmp_path / "b.csv", sep=";", decimal=",", encoding="utf-8-sig", index=False)
+    for data in (read(tmp_path / "b.xlsx"), read(tmp_path / "b.csv"), read(frame)):
+        assert_allclose(data.states, collected.states, rtol=1e-14)
+        assert_same(replace(data, states=collected.states, rewards=collected.rewards), collected)
+
+
+def test_naming_columns_keeps_the_episodes(tmp_path, collected):
+    write(collected, tmp_path / "a.csv")
+    data = read(tmp_path / "a.csv", states="x=s1", actions=["a0"])
+    assert_array_equal(data.states, collected.states[:, 1:])
+    assert (data.lengths.tolist(), data.terminated.tolist()) == ([2, 1, 5], [True, False, True])
+    assert (data.signals.states, data.signals.interface) == (("x",), None)
+
+
+def test_tables_of_different_environments_are_not_joined(tmp_path, collected):
+    other = replace(collected.signals.interface, id="Other-v0")
+    write(collected, tmp_path / "a.csv")
+    write(replace(collected, signals=Signals.of(other)), tmp_path / "b.csv")
+    assert read([tmp_path / "a.csv"] * 2).lengths.tolist() == [2, 1, 5] * 2
+    with pytest.raises(InputError, match="different environments"):
+        read([tmp_path / "a.csv", tmp_path / "b.csv"])
+
+
+def test_a_damaged_description_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text("s0,a0,modelgrad\n1,2,{oops\n3,4,\n")
+    with pytest.raises(InputError, match=r"row 2, column 'modelgrad'.* is damaged"):
+        read(tmp_path / "a.csv")
+
+
+def test_no_text_becomes_a_formula(tmp_path):
+    columns = {"=1+1": [-1.5, 2.0], "</script>": [1, 2], "note": ["@x", "ok"]}
+    for name in ("a.csv", "a.xlsx"):
+        write_table(columns, tmp_path / name)
+        data = read(tmp_path / name, states="=1+1", actions="</script>")
+        assert data.states.ravel().tolist() == [-1.5, 2]
+    assert (tmp_path / "a.csv").read_text() == "'=1+1,</script>,note\n-1.5,1,'@x\n2.0,2,ok\n"
+    cell = openpyxl.load_workbook(tmp_path / "a.xlsx").active["A1"]
+    assert (cell.value, cell.data_type) == ("=1+1", "s")
+
+
+def test_a_refused_table_leaves_the_old_file(tmp_path):
+    (tmp_path / "a.xlsx").write_text("old")
+    for columns, name, message in [
+        ({"a": [1], "b": [1, 2]}, "a.xlsx", "one length"),
+        ({"a": ["x" * 40_000]}, "a.xlsx", "characters in a cell"),
+        ({"a": [1]}, "a.json", "must end in"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            write_table(columns, tmp_path / name)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_minari(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=np.arange(12, dtype=np.float32).reshape(3, 4) / 32,
+        actions=np.array([1, 0]),
+        rewards=[1.0, 2.0],
+        terminations=[False, True],
+        truncations=[False, False],
+    )
+    env = gymnasium.make("CartPole-v1")
+    dataset = minari.create_dataset_from_buffers("cart/test-v0", [episode] * 2, env=env)
+    for data in (read(dataset), read("minari:cart/test-v0")):
+        assert_array_equal(data.states[:3], episode.observations)
+        assert data.actions[data.step_rows].tolist() == [[0, 1], [1, 0]] * 2
+        assert (data.returns.tolist(), data.terminated.tolist()) == ([3, 3], [True, True])
+        assert data.signals.interface.id == "CartPole-v1"
+    with pytest.raises(InputError, match="no Minari data set 'cart/other-v0'"):
+        read("minari:cart/other-v0")
