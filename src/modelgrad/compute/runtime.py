@@ -1,0 +1,56 @@
+"""Where the work runs, and where its randomness comes from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modelgrad.errors import InputError
+
+# Narrower networks finish an update on a CPU before a GPU has launched its kernels.
+GPU_WIDTH = 128
+
+
+def choose_device(name: str, width: int) -> torch.device:
+    if name == "auto":
+        name = "cuda" if width >= GPU_WIDTH and torch.cuda.is_available() else "cpu"
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is 'cuda', but PyTorch finds no GPU here. Use 'cpu' or 'auto'.")
+    return torch.device(name)
+
+
+@contextmanager
+def learning() -> Iterator[None]:
+    """Gradients on and one PyTorch thread, whatever the caller has set; restored afterwards.
+
+    The operations left to PyTorch are too small to share out, and a fixed count keeps sums exact.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class Random:
+    """Private random streams, so that no global state is read or changed."""
+
+    def __init__(self, seed: int, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        self.numpy = np.random.default_rng(seed)
+        # First weights are drawn on the CPU, so one seed starts alike on every device.
+        self.weights = torch.Generator().manual_seed(self.seed())
+        self._noise = torch.Generator(device).manual_seed(self.seed())
+
+    def seed(self) -> int:
+        return int(self.numpy.integers(2**31))
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._noise, device=self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._noise, device=self.device)

@@ -1,0 +1,87 @@
+"""The few machine-level pieces that Numba has no words for: raw pointers and vector registers."""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# Floats in one vector register, and how many vectors a tile's row spans without spilling.
+LANES, SPAN = (16, 4) if binding.get_host_cpu_features().get("avx512f") else (8, 2)
+
+_FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(_FLOAT, LANES)
+
+
+@intrinsic
+def floats_at(_: Any, address: Any) -> Any:
+    """An integer address as a pointer to float32."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], _FLOAT.as_pointer())
+
+    return types.CPointer(types.float32)(types.int64), generate
+
+
+def matrix_tile(rows: int, vectors: int) -> Any:
+    """A function that computes one tile of out = bias + a @ b, with the sums held in registers.
+
+    Each matrix is (address, row stride, column stride) in bytes, and only `a` may have gaps between
+    its columns. `extent` is (rows, inner size, columns) left from the tile's corner.
+    """
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        extent, out, a, b, bias = (cgutils.unpack_tuple(builder, each) for each in arguments)
+
+        def call(name: str, result: Any, *values: Any) -> Any:
+            signature = ir.FunctionType(result, [value.type for value in values])
+            function = cgutils.get_or_insert_function(builder.module, signature, name)
+            return builder.call(function, values)
+
+        def spread(value: Any) -> Any:
+            single = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INT(0))
+            return builder.shuffle_vector(single, single, ir.VectorType(_INT, LANES)(None))
+
+        def element(matrix: Any, row: Any, column: Any) -> Any:
+            offset = builder.add(builder.mul(row, matrix[1]), builder.mul(column, matrix[2]))
+            return builder.gep(builder.inttoptr(matrix[0], ir.IntType(8).as_pointer()), [offset])
+
+        def vector_at(matrix: Any, row: Any, vector: int) -> Any:
+            start = builder.bitcast(element(matrix, row, _LONG(0)), _VECTOR.as_pointer())
+            return builder.gep(start, [_LONG(vector)])
+
+        # A tile of one vector serves the ragged right edge, so it touches only the columns left.
+        lanes = ir.VectorType(_INT, LANES)(list(range(LANES)))
+        inside = builder.icmp_signed("<", lanes, spread(builder.trunc(extent[2], _INT)))
+        mask = inside if vectors == 1 else inside.type([1] * LANES)
+
+        def load(*where: Any) -> Any:
+            name = f"llvm.masked.load.v{LANES}f32.p0"
+            return call(name, _VECTOR, vector_at(*where), _INT(4), mask, _VECTOR(None))
+
+        # Rows past the bottom edge repeat the last one, which is cheaper than branching.
+        last = builder.sub(extent[0], _LONG(1))
+        row_indices = [call("llvm.smin.i64", _LONG, _LONG(row), last) for row in range(rows)]
+        sums = [
+            [cgutils.alloca_once_value(builder, load(bias, row, each)) for each in range(vectors)]
+            for row in row_indices
+        ]
+        with cgutils.for_range(builder, extent[1]) as inner:
+            right = [load(b, inner.index, each) for each in range(vectors)]
+            for row, totals in zip(row_indices, sums, strict=True):
+                scalar = builder.bitcast(element(a, row, inner.index), _FLOAT.as_pointer())
+                left = spread(builder.load(scalar))
+                for value, total in zip(right, totals, strict=True):
+                    name = f"llvm.fmuladd.v{LANES}f32"
+                    builder.store(call(name, _VECTOR, left, value, builder.load(total)), total)
+        for row, totals in zip(row_indices, sums, strict=True):
+            for each, total in enumerate(totals):
+                name, target = f"llvm.masked.store.v{LANES}f32.p0", vector_at(out, row, each)
+                call(name, ir.VoidType(), builder.load(total), target, _INT(4), mask)
+
+    @intrinsic
+    def tile(_: Any, extent: Any, out: Any, a: Any, b: Any, bias: Any) -> Any:
+        return types.void(*[types.UniTuple(types.int64, 3)] * 5), generate
+
+    return tile
