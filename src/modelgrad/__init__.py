@@ -1,6 +1,55 @@
 """Learn a model of a system from a little experience, and train a controller through it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 import gymnasium
+
+from modelgrad.errors import InputError
+
+if TYPE_CHECKING:
+    from modelgrad.agent import Agent as Agent
+    from modelgrad.comparison import compare as compare
+    from modelgrad.controlling import control as control
+    from modelgrad.data.collecting import collect as collect
+    from modelgrad.data.excitation import excite as excite
+    from modelgrad.data.tables.reading import read as read
+    from modelgrad.data.tables.writing import write as write
+    from modelgrad.data.trajectories import Trajectories as Trajectories
+    from modelgrad.evaluation import evaluate as evaluate
+    from modelgrad.models.model import Model as Model
+    from modelgrad.models.selection import fit as fit
+    from modelgrad.runs import load as load
+    from modelgrad.training import train as train
+
+# Each name is imported when first used, so that `modelgrad --help` does not wait for PyTorch.
+_HOMES = {
+    "Agent": "agent",
+    "Model": "models.model",
+    "Trajectories": "data.trajectories",
+    "collect": "data.collecting",
+    "compare": "comparison",
+    "control": "controlling",
+    "evaluate": "evaluation",
+    "excite": "data.excitation",
+    "fit": "models.selection",
+    "load": "runs",
+    "read": "data.tables.reading",
+    "train": "training",
+    "write": "data.tables.writing",
+}
+__all__ = ["InputError", *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'modelgrad' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"modelgrad.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 gymnasium.register(
     "modelgrad/PointMass-v0", "modelgrad.envs.point_mass:PointMass", max_episode_steps=50

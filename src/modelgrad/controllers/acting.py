@@ -1,0 +1,59 @@
+"""A policy in a real environment: flat states in, flat actions out, a memory for each episode."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from modelgrad.compute.capture import Captured
+from modelgrad.controllers.policy import Policy
+from modelgrad.data.replay import Window
+from modelgrad.data.scaling import Scaling
+
+
+class PolicyActor:
+    """Acts for `rows` episodes at once, episode n in row n modulo `rows`.
+
+    Given a source of randomness it explores, with noise of which `persistence` carries over a step.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        scaling: Scaling,
+        rows: int = 1,
+        random: np.random.Generator | None = None,
+        persistence: float = 0.0,
+    ) -> None:
+        self.policy, self.observed, self.acted = policy, policy.input_scale(scaling), scaling.actions
+        self.random, self.persistence = random, persistence
+        self.episodes = np.full(rows, -1)
+        sizes = len(self.observed.unit), policy.memory_size, policy.head.size
+        self._inputs = [torch.zeros(rows, size) for size in sizes]
+        self.states, self.memories, self.noise = (each.numpy() for each in self._inputs)
+        self._decide = Captured(self._forward)
+
+    def take_over(self, episode: int, past: Window) -> None:
+        """Go on with an episode whose latest steps were these."""
+        row = episode % len(self.episodes)
+        memory = self.policy.recall(past.states.cpu(), past.actions.cpu(), past.valid.cpu())
+        self.episodes[row], self.memories[row] = episode, memory[0].numpy()
+
+    def __call__(
+        self, states: Float[np.ndarray, "env state"], episodes: Int[np.ndarray, " env"]
+    ) -> Float[np.ndarray, "env action"]:
+        rows = episodes % len(self.episodes)
+        self.memories[rows[self.episodes[rows] != episodes]] = 0
+        self.episodes[rows], self.states[rows] = episodes, self.observed.standardize(states)
+        if self.random:
+            self.noise *= self.persistence
+            self.noise += self.random.normal(0, (1 - self.persistence**2) ** 0.5, self.noise.shape)
+        actions, memories = (each.numpy() for each in self._decide(*self._inputs))
+        self.memories[rows] = memories[rows]
+        return self.acted.restore(actions[rows])
+
+    @torch.no_grad()
+    def _forward(self, states: Tensor, memories: Tensor, noise: Tensor) -> Sequence[Tensor]:
+        return self.policy(states, memories, noise if self.random else None)[:2]

@@ -1,0 +1,92 @@
+"""One action head for each kind of space: from a network's outputs to actions in standard units.
+
+Standard normal `noise` makes a differentiable draw. Without it, the head gives its likeliest action.
+"""
+
+import math
+
+import torch
+from gymnasium import Space
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from modelgrad.compute.choices import Choices
+from modelgrad.envs.spaces import action_bounds, choice_sizes
+
+Outputs = Float[Tensor, "*batch output"]
+Action = Float[Tensor, "*batch action"]
+Column = Float[Tensor, "*batch 1"]
+
+
+class BoxHead(nn.Module):
+    """A Gaussian squashed by tanh. The outputs are its mean and, through a sigmoid, its spread."""
+
+    NARROWEST, WIDEST = math.log(0.02), math.log(1.0)
+    discrete = False
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size, self.outputs = size, 2 * size
+
+    def forward(self, outputs: Outputs, noise: Action | None = None) -> Action:
+        if noise is None:
+            return outputs[..., : self.size].tanh()
+        mean, log_spread = self._gaussian(outputs)
+        return torch.addcmul(mean, log_spread.exp(), noise).tanh()
+
+    def log_probability(self, outputs: Outputs, noise: Action) -> Column:
+        """Of the draw that this noise made, up to a term that no weight affects."""
+        mean, log_spread = self._gaussian(outputs)
+        drawn = torch.addcmul(mean, log_spread.exp(), noise).detach()
+        return -(((drawn - mean) * (-log_spread).exp()).square() / 2 + log_spread).sum(-1, True)
+
+    def entropy(self, outputs: Outputs) -> Column:
+        """For each action, roughly: the Gaussian's, less what squashing takes from it."""
+        mean, log_spread = self._gaussian(outputs)
+        return (log_spread - SQUASH * mean.square()).mean(-1, True)
+
+    def _gaussian(self, outputs: Outputs) -> tuple[Action, Action]:
+        mean, spread = outputs.split(self.size, -1)
+        return mean, self.NARROWEST + (self.WIDEST - self.NARROWEST) * (spread + 1.5).sigmoid()
+
+
+SQUASH = 0.25
+
+
+class ChoiceHead(nn.Module):
+    """A softmax for each choice. The chosen option is 1 and the others are -1.
+
+    A draw's gradient is that of its probabilities: the straight-through estimator.
+    """
+
+    discrete = True
+
+    def __init__(self, sizes: list[int]) -> None:
+        super().__init__()
+        self.choices, self.count = Choices(sizes), len(sizes)
+        self.size = self.outputs = sum(sizes)
+
+    def forward(self, outputs: Outputs, noise: Action | None = None) -> Action:
+        if noise is None:
+            return 2 * self.choices.best(outputs) - 1
+        chances = self._chances(outputs)
+        return 2 * (self.choices.sample(chances.detach(), noise) + (chances - chances.detach())) - 1
+
+    def log_probability(self, outputs: Outputs, noise: Action) -> Column:
+        chances = self._chances(outputs)
+        return (self.choices.sample(chances.detach(), noise) * chances.log()).sum(-1, True)
+
+    def entropy(self, outputs: Outputs) -> Column:
+        """The mean log-probability of the options: unlike the entropy, it revives a dead one."""
+        return self._chances(outputs).log().mean(-1, True)
+
+    def _chances(self, outputs: Outputs) -> Action:
+        return self.choices.normalize(outputs.clamp(-30, 30).exp())
+
+
+Head = BoxHead | ChoiceHead
+
+
+def head_for(space: Space) -> Head:
+    sizes = choice_sizes(space)
+    return ChoiceHead(sizes) if sizes else BoxHead(action_bounds(space).shape[1])

@@ -1,0 +1,107 @@
+"""Model-predictive control: plan with the cross-entropy method at every step."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from modelgrad.controllers.cem import ranking, refit
+from modelgrad.controllers.critic import Critic
+from modelgrad.controllers.policy import Action, Decision, Memory, Observation, Policy
+from modelgrad.controllers.returns import lambda_returns
+from modelgrad.controllers.world import Scene, World, imagine
+
+CANDIDATES, ITERATIONS, HORIZON = 32, 3, 12
+# Of the first draws, in the units of a head's outputs.
+SPREAD = 0.7
+
+Plans = Float[Tensor, "candidate time output"]
+
+
+class Playback(Policy):
+    """Plays back a plan: `imagine` hands it each step's outputs in the place of noise."""
+
+    memory_size = history = 0
+
+    def __init__(self, guide: Policy) -> None:
+        super().__init__()
+        self.head = guide.head
+
+    def forward(self, observation: Observation, memory: Memory, noise: Action | None) -> Decision:
+        assert noise is not None
+        return Decision(self.head(noise), memory, noise)
+
+    def follow(self, observation: Observation, applied: Action, memory: Memory) -> Memory:
+        return memory
+
+
+class Planner(Policy):
+    """Searches sequences of actions in the model, and applies the first of the best.
+
+    The search starts from the rest of the last plan and from what the `guide` policy would do. Its
+    draws are fixed, so the same history always gives the same action. The memory is the last plan
+    and the last few rows.
+    """
+
+    draws: Float[Tensor, "iteration candidate time output"]
+
+    def __init__(self, world: World, guide: Policy, critic: Critic | None, horizon: int | None):
+        super().__init__()
+        self.world, self.guide, self.critic, self.head = world, guide, critic, guide.head
+        self.horizon = horizon or (HORIZON if critic else 3 * HORIZON)
+        self.history = max(guide.history, world.model.architecture.history)
+        self._playback, self._members = Playback(guide), world.model.architecture.members
+        self._row_size = world.model.dynamics.state_size + self.head.size + 1
+        self._parts = [self.horizon * self.head.outputs, self.history * self._row_size]
+        self.memory_size = sum(self._parts)
+        shape = (ITERATIONS, CANDIDATES - 2, self.horizon, self.head.outputs)
+        self.register_buffer(
+            "draws", torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        )
+
+    @torch.no_grad()
+    def forward(self, observation: Observation, memory: Memory, noise: Action | None) -> Decision:
+        plans = torch.stack([self._plan(*row) for row in zip(observation, memory, strict=True)])
+        action = self.head(plans[:, 0], noise)
+        memory = torch.cat([plans.flatten(1), memory[:, self._parts[0] :]], -1)
+        return Decision(action, self.follow(observation, action, memory), plans[:, 0])
+
+    def follow(self, observation: Observation, applied: Action, memory: Memory) -> Memory:
+        plan, rows = memory.split(self._parts, -1)
+        rows = torch.cat([rows, observation, applied, torch.ones_like(applied[:, :1])], -1)
+        size = self.head.outputs
+        return torch.cat([plan[:, size:], plan[:, -size:], rows[:, self._row_size :]], -1)
+
+    def _plan(
+        self, state: Float[Tensor, " state"], memory: Float[Tensor, " memory"]
+    ) -> Float[Tensor, "time output"]:
+        last_plan, rows = memory.split(self._parts)
+        now = torch.cat([state, state.new_zeros(self.head.size + 1)])
+        rows = torch.cat([rows, now]).view(-1, 1, self._row_size)
+        # A packed row also has a reward, an end and a holder, which no start reads.
+        past = torch.cat([rows[..., :-1], rows.new_zeros(len(rows), 1, 3), rows[..., -1:]], -1)
+        guided = imagine(self.world, self.guide, self._scene(past, 1), None).outputs.mean(1)
+        best, mean, spread = last_plan.view_as(guided), guided, torch.full_like(guided, SPREAD)
+        for draws in self.draws:
+            plans = torch.cat([mean[None], best[None], mean + spread * draws])
+            scores = self._scores(self._scene(past, CANDIDATES), plans)
+            best = plans[ranking(scores)[:1]][0]
+            mean, variance = (each.view_as(best) for each in refit(plans.flatten(1), scores))
+            spread = variance.sqrt()
+        return best
+
+    def _scene(self, past: Float[Tensor, "history 1 column"], candidates: int) -> Scene:
+        rows = self._members * candidates
+        quiet = past.new_zeros(self.horizon, rows, self.world.model.dynamics.state_size)
+        return Scene(past.expand(-1, rows, -1), quiet)
+
+    def _scores(self, scene: Scene, plans: Plans) -> Float[Tensor, " candidate"]:
+        """Every member plays every plan."""
+        outputs = torch.cat([plans.transpose(0, 1)] * self._members, 1)
+        rollout = imagine(self.world, self._playback, scene, outputs)
+        rewards, continues = self.world.score(rollout, scene)
+        earned, discounts = self.world.discounted(
+            rewards, continues, self.critic.discount if self.critic else 0.99
+        )
+        last = rollout.carries[-1:]
+        values = (self.critic(last) if self.critic else 0 * last[..., :1]).expand_as(rewards)
+        return lambda_returns(earned, discounts, values, 1.0)[0].view(self._members, -1).mean(0)

@@ -1,0 +1,126 @@
+"""A model as a place to act in: where rollouts start, how they go on, and what they earn."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from modelgrad.compute.runtime import Random
+from modelgrad.controllers.policy import Action, Memory, Observation, Policy
+from modelgrad.data.replay import Replay, Window
+from modelgrad.models.dynamics import Carry
+from modelgrad.models.model import Model
+
+Column = Float[Tensor, "time row 1"]
+Cue = Float[Tensor, "row cue"]
+
+
+class Scene(NamedTuple):
+    """All that chance decides about a batch of rollouts, drawn beforehand."""
+
+    # Packed rows of real data, up to the one that each rollout starts from.
+    past: Float[Tensor, "history row column"]
+    # What reaches the system from outside at each step, such as noise.
+    script: Float[Tensor, "time row cue"]
+
+
+class Rollout(NamedTuple):
+    carries: Float[Tensor, "time+1 row carry"]
+    observations: Float[Tensor, "time+1 row observation"]
+    actions: Float[Tensor, "time row action"]
+    outputs: Float[Tensor, "time row output"]
+
+
+class World:
+    """The task that the model learned. Each row of a batch stays with one member of the ensemble.
+
+    Rewards are centred and near 1 in size. Centring would change a task that can end, so the end
+    itself pays `forfeit` for every step that is then not taken, which makes it the same task again.
+    """
+
+    # The share of rollouts that start where an episode started.
+    from_starts = 0.1
+
+    def __init__(self, model: Model, replay: Replay) -> None:
+        self.model, self.carry_size = model, model.dynamics.carry_size
+        self.reward_gain, self.forfeit = torch.zeros(2, device=model.dynamics.change.device)
+        self.take(replay)
+
+    def take(self, replay: Replay) -> None:
+        """Follow the model after it has learned from new data."""
+        self.replay = replay
+        (centre,), (unit,) = self.model.scaling.rewards.centre, self.model.scaling.rewards.unit
+        self.reward_unit = float(np.hypot(unit, centre * self.model.terminates)) or 1.0
+        self.reward_gain.fill_(unit / self.reward_unit)
+        self.forfeit.fill_(-centre / self.reward_unit * self.model.terminates)
+
+    @property
+    def form(self) -> tuple[bool, ...]:
+        """What decides which operations a rollout is made of. A captured one is stale if it moves."""
+        return self.model.reward_varies, self.model.terminates
+
+    def scenes(
+        self, count: int, rows: int, horizon: int, history: int, random: Random
+    ) -> Iterator[Scene]:
+        """Scenes for `count` updates, for a policy that recalls `history` rows."""
+        before = max(history, self.model.architecture.history)
+        for past in self.replay.batches(self.start_rows((count, rows), random), before, 0):
+            yield Scene(past, random.normal(horizon, rows, self.model.dynamics.state_size))
+
+    def start_rows(self, shape: tuple[int, int], random: Random) -> Int[np.ndarray, "update row"]:
+        rows = random.numpy.choice(self.replay.step_rows, shape)
+        starts = random.numpy.choice(self.model.data.first_rows, shape)
+        return np.where(random.numpy.random(shape) < self.from_starts, starts, rows)
+
+    def start(self, policy: Policy, scene: Scene) -> tuple[Carry, Observation, Memory]:
+        past = self.replay.unpack(scene.past)
+        earlier = past.between(None, -1)
+        memory = policy.recall(earlier.states, earlier.actions, earlier.valid)
+        return self.model.dynamics.start(past), past.states[-1], memory
+
+    def step(self, carry: Carry, action: Action, cue: Cue) -> tuple[Carry, Observation]:
+        return self.model.dynamics.step(carry, action, action[:, :0], cue)
+
+    def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
+        """The reward of each step, and the chance that the episode goes on after it."""
+        model, states, actions = self.model, rollout.observations, rollout.actions
+        rewards, continues = torch.zeros_like(actions[..., :1]), torch.ones_like(actions[..., :1])
+        if model.reward_varies:
+            predicted = model.rewards(states, actions, actions[..., :0])
+            rewards = model.outcomes.bounded(predicted) * self.reward_gain
+        if model.terminates:
+            continues = 1 - model.outcomes.end_chance(states[1:])
+        return rewards, continues
+
+    def discounted(
+        self, rewards: Column, continues: Column, discount: float
+    ) -> tuple[Column, Column]:
+        """The rewards with all future forfeits paid at the end, and each step's discount."""
+        forfeited = self.forfeit * (discount / (1 - discount))
+        return rewards + (1 - continues) * forfeited, discount * continues
+
+
+def imagine(
+    world: World,
+    policy: Policy,
+    scene: Scene,
+    noise: Float[Tensor, "time row action"] | None,
+    through_model: bool = True,
+) -> Rollout:
+    """Let the policy act in the model. Gradients pass from step to step if `through_model`."""
+    with torch.no_grad():
+        carry, observation, memory = world.start(policy, scene)
+    carries, observations, actions, outputs = [carry], [observation], [], []
+    for time, cue in enumerate(scene.script):
+        action, memory, output = policy(observation, memory, None if noise is None else noise[time])
+        with torch.set_grad_enabled(through_model and torch.is_grad_enabled()):
+            carry, observation = world.step(carry, action, cue)
+        memory = memory if through_model else memory.detach()
+        carries.append(carry)
+        observations.append(observation)
+        actions.append(action)
+        outputs.append(output)
+    return Rollout(*map(torch.stack, (carries, observations, actions, outputs)))

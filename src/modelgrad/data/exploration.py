@@ -1,0 +1,45 @@
+"""Acting at random, to gather the first data."""
+
+import numpy as np
+from gymnasium import Space
+from jaxtyping import Float, Int
+
+from modelgrad.envs.spaces import action_bounds, choice_sizes
+
+# Steps for which correlated noise holds its course. Each action draws its own from this range, time
+# and again, since how long a push must last to matter is not known beforehand.
+HOLD_RANGE = (1.0, 40.0)
+
+
+class RandomActor:
+    """Uniform over the action space at every step. If `correlated`, each draw is kept a while."""
+
+    def __init__(self, space: Space, random: np.random.Generator, correlated: bool) -> None:
+        self.random, self.correlated = random, correlated
+        self.low, self.high = action_bounds(space)
+        self.sizes = np.array(choice_sizes(space), int)
+        self.draws = np.zeros(len(self.sizes) or len(self.low))
+        self.left = np.zeros_like(self.draws)
+        self.episode, self.age = -1, 0
+
+    def __call__(
+        self, states: Float[np.ndarray, "env state"], episodes: Int[np.ndarray, " env"]
+    ) -> Float[np.ndarray, "env action"]:
+        return np.array([self._next(episode) for episode in episodes])
+
+    def _next(self, episode: int) -> Float[np.ndarray, " action"]:
+        if episode != self.episode:
+            self.episode, self.age, self.left[:] = episode, 0, 0
+        self.age += 1
+        due = self.left <= 0
+        self.draws[due] = self.random.random(due.sum())
+        if self.correlated:
+            # No hold outlasts a part of the episode so far, so that short episodes stay varied.
+            longest = np.clip(self.age / 4, *HOLD_RANGE)
+            self.left[due] = longest ** self.random.random(due.sum())
+            self.left -= 1
+        if not len(self.sizes):
+            return self.low + self.draws * (self.high - self.low)
+        action = np.zeros(self.sizes.sum())
+        action[self.sizes.cumsum() - self.sizes + (self.draws * self.sizes).astype(int)] = 1
+        return action

@@ -1,0 +1,106 @@
+"""Trajectories in standard units on a device, cut into windows for learning."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from modelgrad.data.scaling import Scaling
+from modelgrad.data.trajectories import Trajectories
+
+# Windows are cut for many updates at once, up to about this many numbers.
+NUMBERS_AT_ONCE = 2**18
+
+
+class Window(NamedTuple):
+    """Consecutive rows. Beyond either end of its episode, a window repeats the nearest row."""
+
+    states: Float[Tensor, "time row state"]
+    actions: Float[Tensor, "time row action"]
+    disturbances: Float[Tensor, "time row disturbance"]
+    rewards: Float[Tensor, "time row 1"]
+    # 1 where the step from this row terminated the episode.
+    ends: Float[Tensor, "time row 1"]
+    # The ensemble member that never learns from this row's step, or a number that is no member.
+    holder: Float[Tensor, "time row 1"]
+    # 1 where a real step leads on from this row.
+    valid: Float[Tensor, "time row 1"]
+
+    def between(self, start: int | None, stop: int | None) -> "Window":
+        return Window(*(part[start:stop] for part in self))
+
+    def repeated(self, times: int) -> "Window":
+        """All the rows once for each of `times` members."""
+        return Window(*(part.repeat(1, times, 1) for part in self))
+
+    @classmethod
+    def of(
+        cls,
+        states: Float[Tensor, "time row state"],
+        actions: Float[Tensor, "time row action"],
+        disturbances: Float[Tensor, "time row disturbance"],
+        valid: Float[Tensor, "time row 1"],
+    ) -> "Window":
+        """A window of rows that come from outside the data."""
+        return cls(states, actions, disturbances, *[torch.zeros_like(valid)] * 3, valid)
+
+
+class Replay:
+    def __init__(
+        self,
+        data: Trajectories,
+        scaling: Scaling,
+        holders: Int[np.ndarray, " row"],
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.data, self.holders, self.step_rows = data, holders, data.step_rows
+        rows = len(data.states)
+        rewards = np.zeros(rows) if data.rewards is None else data.rewards
+        ends = np.zeros((rows, 1), np.float32)
+        ends[data.last_rows[data.terminated & (data.lengths > 1)] - 1] = 1
+        columns = [
+            scaling.states.standardize(data.states),
+            scaling.actions.standardize(data.actions),
+            scaling.disturbances.standardize(data.disturbances),
+            scaling.rewards.standardize(rewards[:, None]),
+            ends,
+            holders[:, None].astype(np.float32),
+            np.ones_like(ends),
+        ]
+        self._sizes = [column.shape[1] for column in columns]
+        self._table = torch.from_numpy(np.hstack(columns)).to(device)
+        # Steps that say the most about the task, and that a batch would seldom hold by chance.
+        remarkable = (ends + (abs(columns[3]) > 4))[self.step_rows, 0] > 0
+        self.rare_rows = self.step_rows[remarkable]
+        self.first_rows = np.repeat(data.first_rows, data.lengths)
+        self.last_rows = np.repeat(data.last_rows, data.lengths)
+
+    def packed(
+        self, rows: Int[np.ndarray, "*batch row"], before: int, after: int
+    ) -> Float[Tensor, "*batch time row column"]:
+        """The windows around these rows, as one tensor that `unpack` takes apart."""
+        rows = rows[..., None, :]
+        wanted = rows + np.arange(-before, after + 1)[:, None]
+        first, last = self.first_rows[rows], self.last_rows[rows]
+        index = torch.from_numpy(wanted.clip(first, last).ravel()).to(self._table.device)
+        packed = self._table.index_select(0, index).view(*wanted.shape, -1)
+        packed[..., -1] = torch.from_numpy((first <= wanted) & (wanted < last))
+        return packed
+
+    def unpack(self, packed: Float[Tensor, "time row column"]) -> Window:
+        return Window(*packed.split(self._sizes, dim=-1))
+
+    def window(self, rows: Int[np.ndarray, " row"], before: int, after: int) -> Window:
+        return self.unpack(self.packed(rows, before, after))
+
+    def batches(
+        self, rows: Int[np.ndarray, "update row"], before: int, after: int
+    ) -> Iterator[Float[Tensor, "time row column"]]:
+        """The packed windows for one update after another."""
+        each = rows.shape[1] * (before + after + 1) * self._table.shape[1]
+        at_once = max(1, NUMBERS_AT_ONCE // each)
+        for start in range(0, len(rows), at_once):
+            yield from self.packed(rows[start : start + at_once], before, after)

@@ -1,0 +1,80 @@
+"""Standard units: everything learned sees columns near mean 0 and deviation 1."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float
+
+from modelgrad.data.trajectories import Trajectories
+from modelgrad.envs.spaces import action_bounds, observation_groups
+
+Columns = Float[np.ndarray, "*row column"]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Kept in float64, so that a large offset costs no precision.
+
+    A column that never moved has unit 0: it reads as 0 whatever it later holds.
+    """
+
+    centre: Float[np.ndarray, " column"]
+    unit: Float[np.ndarray, " column"]
+
+    @classmethod
+    def of(cls, values: Float[np.ndarray, "row column"]) -> Self:
+        centre, unit = values.mean(0), values.std(0)
+        return cls(centre, np.where(unit > 1e-12 * np.abs(centre), unit, 0.0))
+
+    @classmethod
+    def between(cls, low: Float[np.ndarray, " column"], high: Float[np.ndarray, " column"]) -> Self:
+        return cls((low + high) / 2, (high - low) / 2)
+
+    @property
+    def gain(self) -> Float[np.ndarray, " column"]:
+        return 1 / np.where(self.unit > 0, self.unit, np.inf)
+
+    def standardize(self, values: Columns) -> Columns:
+        return ((values - self.centre) * self.gain).astype(np.float32)
+
+    def restore(self, values: Columns) -> Columns:
+        return values * self.unit + self.centre
+
+    def resembles(self, other: Self) -> bool:
+        slack = 0.25 * np.minimum(self.unit, other.unit)
+        moved = np.maximum(abs(self.centre - other.centre), abs(self.unit - other.unit))
+        return bool(((moved <= slack) | (self.unit + other.unit == 0)).all())
+
+
+@dataclass(frozen=True)
+class Scaling:
+    states: Scale
+    actions: Scale
+    disturbances: Scale
+    rewards: Scale
+
+    @classmethod
+    def of(cls, data: Trajectories) -> Self:
+        """An environment's actions span -1 to 1, and its one-hot states stay as they are."""
+        steps = data.step_rows
+        states, actions = Scale.of(data.states), Scale.of(data.actions[steps])
+        if interface := data.signals.interface:
+            actions = Scale.between(*action_bounds(interface.action_space))
+            for group in observation_groups(interface.observation_space):
+                states.centre[group], states.unit[group] = 0, 1
+        rewards = np.zeros(1) if data.rewards is None else data.rewards[steps]
+        return cls(states, actions, Scale.of(data.disturbances), Scale.of(rewards[:, None]))
+
+    def updated(self, data: Trajectories) -> Self:
+        """New units only where the old ones no longer suit, since a change unsettles the nets."""
+        pairs = zip(vars(self).values(), vars(self.of(data)).values(), strict=True)
+        return type(self)(*(old if old.resembles(new) else new for old, new in pairs))
+
+    def arrays(self) -> dict[str, Float[np.ndarray, "2 column"]]:
+        return {name: np.stack([each.centre, each.unit]) for name, each in vars(self).items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Float[np.ndarray, "2 column"]]) -> Self:
+        return cls(**{name: Scale(*array) for name, array in arrays.items()})

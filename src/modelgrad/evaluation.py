@@ -1,0 +1,111 @@
+"""`evaluate`: the test in the real environment."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from modelgrad.agent import Agent
+from modelgrad.compute.runtime import learning
+from modelgrad.controllers.acting import PolicyActor
+from modelgrad.controllers.forecast import imagined_returns
+from modelgrad.data.collecting import Collector
+from modelgrad.data.journal import Journal
+from modelgrad.data.replay import Replay
+from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.envs.interface import Environment, Interface, opened
+from modelgrad.errors import InputError
+from modelgrad.progress import progress
+from modelgrad.settings import EvaluateSettings
+
+COPIES = 20
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    data: Trajectories
+
+    def __repr__(self) -> str:
+        return (
+            f"Mean return {self.mean_return:.6g} (deviation {self.std_return:.3g}) "
+            f"over {len(self.returns)} episodes"
+        )
+
+    @property
+    def returns(self) -> Float[np.ndarray, " episode"]:
+        return self.data.returns
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std_return(self) -> float:
+        return float(self.returns.std())
+
+
+def evaluate(agent: Agent, env: Environment | None = None, **options: Any) -> Evaluation:
+    """Run the deterministic controller, by default in the environment that its data came from.
+
+    Options: see `EvaluateSettings`.
+    """
+    settings = EvaluateSettings.of(options)
+    if not isinstance(agent, Agent):
+        raise InputError(
+            f"evaluate takes an agent, not a {type(agent).__name__}. Run control first."
+        )
+    env, kwargs = _environment(agent.data.signals.interface, env, settings)
+    # A planner's time grows with every row, whether or not an episode still runs in it.
+    copies = 1 if agent.method == "mpc" else min(COPIES, settings.episodes)
+    with opened(env, kwargs, copies) as (envs, interface), learning():
+        _check_fit(agent, interface)
+        journal = Journal(Signals.of(interface))
+        collector = Collector(envs, journal, 0, reset_seed=lambda episode: settings.seed + episode)
+        actor = PolicyActor(agent.controller, agent.scaling, len(envs))
+        with progress("Testing", settings.episodes, "episodes") as show:
+            while left := settings.episodes - journal.episodes:
+                collector.run(actor, episodes=min(left, len(envs)), longest=settings.max_steps)
+                show(journal.episodes, last_return=collector.finished[-1].total_reward)
+    return Evaluation(journal.data())
+
+
+def test_record(agent: Agent, result: Evaluation) -> dict[str, Any]:
+    """A line for the agent's metrics: each real return, and the model's forecast of it."""
+    data = result.data
+    record = {"stage": "test", "real": result.returns.tolist()}
+    if agent.model and agent.model.data.rewards is not None:
+        replay = Replay(data, agent.model.scaling, np.full(len(data.states), -1))
+        steps = int(data.lengths.max()) - 1
+        forecast = imagined_returns(
+            agent.model, agent.policy, replay, data.first_rows, steps, False
+        )
+        record["imagined"] = forecast.tolist()
+    if data.signals.interface and data.signals.interface.id == "modelgrad/PointMass-v0":
+        record["paths"] = [data.states[rows].round(4).tolist() for rows in data.episodes()[:20]]
+    return record
+
+
+def _environment(
+    known: Interface | None, env: Environment | None, settings: EvaluateSettings
+) -> tuple[Environment, Any]:
+    if env is not None:
+        return env, settings.env_kwargs
+    if known is None or known.id is None:
+        raise InputError("This agent's data names no environment. Give one to test in, as env.")
+    if ":" in known.id:
+        raise InputError(
+            f"Making {known.id!r} imports a module, which a saved run may not do unasked. "
+            "If you trust it, give that id as env."
+        )
+    return known.id, {**known.kwargs, **(settings.env_kwargs or {})}
+
+
+def _check_fit(agent: Agent, given: Interface) -> None:
+    own, theirs = agent.data.signals, Signals.of(given)
+    sizes = [(len(each.states), len(each.actions)) for each in (own, theirs)]
+    if sizes[0] != sizes[1]:
+        raise InputError(
+            f"The agent reads {sizes[0][0]} numbers and gives {sizes[0][1]}, but this environment "
+            f"has the spaces {given.observation_space} and {given.action_space}."
+        )

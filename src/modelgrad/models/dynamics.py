@@ -1,0 +1,112 @@
+"""The one interface of every state model: start from a history, then step."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from modelgrad.data.replay import Replay, Window
+from modelgrad.data.scaling import Scaling
+from modelgrad.data.trajectories import Signals
+
+Carry = Float[Tensor, "row carry"]
+State = Float[Tensor, "row state"]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    kind: str
+    members: int
+    width: int
+    # Rows in each stretch that a member holds out.
+    stretch: int
+    # Earlier rows that `start` reads, and hidden numbers that the carry holds after the state.
+    history: int = 0
+    latent: int = 0
+    # Steps of free run that the model is trained on.
+    horizon: int = 1
+
+
+class Dynamics(nn.Module):
+    """An ensemble in standard units. Rows are split evenly among the members.
+
+    The carry is all that a member knows of the system, and begins with the predicted state.
+    """
+
+    # The typical size of one step's change in each state.
+    change: Float[Tensor, " state"]
+
+    def __init__(self, signals: Signals, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture, self.state_size = architecture, len(signals.states)
+        self.carry_size = self.state_size + architecture.latent
+        self.register_buffer("change", torch.ones(self.state_size))
+
+    def calibrate(self, replay: Replay, scaling: Scaling, first: bool) -> None:
+        """Take scales from the data, in place. The `first` time, start from a linear fit."""
+        now, then = replay.window(replay.step_rows, 0, 1).states
+        self.change.copy_((then - now).square().mean(0).sqrt())
+
+    def start(self, past: Window) -> Carry:
+        """The carry at the last row of `past`, which has at least `history` rows before it."""
+        raise NotImplementedError
+
+    def step(
+        self,
+        carry: Carry,
+        action: Float[Tensor, "row action"],
+        disturbance: Float[Tensor, "row disturbance"],
+        noise: State | None = None,
+    ) -> tuple[Carry, State]:
+        """The next carry and state: the expected one, or a draw given standard normal `noise`."""
+        raise NotImplementedError
+
+    def loss(
+        self, window: Window
+    ) -> tuple[Float[Tensor, "time row 1"], Float[Tensor, "time row 1"]]:
+        """What to minimise, and the relative squared error, at each of `horizon` steps.
+
+        The window holds `history` rows, the row to start from, and `horizon` rows more.
+        """
+        raise NotImplementedError
+
+    def free_run(self, window: Window, start: int) -> Float[Tensor, "time row state"]:
+        """Predict the states after row `start` from the actions and disturbances alone."""
+        carry, states = self.start(window.between(None, start + 1)), []
+        future = window.between(start, -1)
+        for action, disturbance in zip(future.actions, future.disturbances, strict=True):
+            carry, state = self.step(carry, action, disturbance)
+            states.append(state)
+        return torch.stack(states)
+
+    def disagreement(
+        self,
+        carries: Float[Tensor, "time row carry"],
+        actions: Float[Tensor, "time row action"],
+        disturbances: Float[Tensor, "time row disturbance"],
+    ) -> Float[Tensor, "time row 1"]:
+        """The variance among the members of the relative change that each step would bring."""
+        members = self.architecture.members
+        carry, action, disturbance = (
+            torch.cat([each.flatten(0, 1)] * members) for each in (carries, actions, disturbances)
+        )
+        states = self.step(carry, action, disturbance)[1].unflatten(
+            0, (members, *actions.shape[:2])
+        )
+        return self.relative(states - states.mean(0)).square().mean((0, -1))[..., None]
+
+    def relative(self, change: Float[Tensor, "*row state"]) -> Float[Tensor, "*row state"]:
+        """A change of state in units of the typical one."""
+        return change / self.change.clamp(min=1e-6)
+
+
+def ridge(
+    inputs: Float[Tensor, "row input"], targets: Float[Tensor, "row target"], strength: float = 1e-6
+) -> tuple[Float[Tensor, "input target"], Float[Tensor, " target"]]:
+    """The weights and the bias of a least-squares fit, with a slight pull of the weights to 0."""
+    x, y = inputs.double(), targets.double()
+    centred = x - x.mean(0)
+    gram = centred.T @ centred / len(x) + strength * torch.eye(x.shape[1], device=x.device)
+    weights = torch.linalg.solve(gram, centred.T @ y / len(x))
+    return weights.float(), (y.mean(0) - x.mean(0) @ weights).float()

@@ -1,0 +1,136 @@
+"""Every setting of the public calls, once. The command line makes its flags from these."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral
+from typing import Any, Self
+
+from modelgrad.errors import InputError, suggest
+
+KINDS = ("auto", "mlp", "rnn", "open-loop")
+METHODS = ("gradient", "mpc", "cem", "reinforce")
+
+Range = tuple[float | None, float | None]
+
+
+def setting(
+    default: Any, help: str, choices: Sequence[str] = (), between: tuple[int, int] | None = None
+) -> Any:
+    """A field with its help text, and either its choices or its range of whole numbers."""
+    return field(default=default, metadata={"help": help, "choices": choices, "between": between})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    seed: int = setting(0, "One seed gives one result.", between=(0, 2**63 - 1))
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Settings from keyword arguments, with a clear error for a name that is not one."""
+        known = [each.name for each in fields(cls)]
+        for name in given.keys() - known:
+            raise InputError(f"Unknown option {name!r}. {suggest(name, known)}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            name, value = each.name, getattr(self, each.name)
+            choices, between = each.metadata["choices"], each.metadata["between"]
+            if value is None and each.default is None:
+                continue
+            if choices and value not in choices:
+                raise InputError(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
+            if each.type is bool and value not in (True, False):
+                raise InputError(f"{name} must be True or False, not {value!r}.")
+            if between:
+                whole = isinstance(value, Integral) and not isinstance(value, bool)
+                if not (whole and between[0] <= value <= between[1]):
+                    raise InputError(
+                        f"{name} must be a whole number from {between[0]} to {between[1]:,}, "
+                        f"not {value!r}."
+                    )
+                object.__setattr__(self, name, int(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentSettings(Settings):
+    env_kwargs: Mapping[str, Any] | None = setting(None, "Arguments for gymnasium.make.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetSettings(EnvironmentSettings):
+    steps: int | None = setting(None, "Real steps to take, in all.", between=(1, 10**8))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectSettings(BudgetSettings):
+    episodes: int | None = setting(None, "Whole episodes to collect.", between=(1, 10**7))
+    exploration: str = setting(
+        "correlated",
+        "Noise that holds its course for a while, or a new uniform draw at each step.",
+        ("correlated", "uniform"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(EnvironmentSettings):
+    seed: int = setting(10_000, "Episode i is reset with seed + i.", between=(0, 2**63 - 1))
+    episodes: int = setting(20, "Episodes to run.", between=(1, 10**6))
+    max_steps: int = setting(10_000, "Cut an episode that lasts this long.", between=(1, 10**9))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningSettings(Settings):
+    device: str = setting("auto", "'auto' uses a GPU for wide networks.", ("auto", "cpu", "cuda"))
+    width: int | None = setting(
+        None, "Units in a hidden layer. By default it grows with the task.", between=(4, 2048)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(LearningSettings):
+    kind: str = setting("auto", "The state model. 'auto' chooses by held-out error.", KINDS)
+    members: int = setting(4, "Models in the ensemble.", between=(2, 32))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings(LearningSettings):
+    method: str = setting("gradient", "How the controller is found.", METHODS)
+    critic: bool = setting(True, "Close short rollouts with a critic, or imagine whole episodes.")
+    horizon: int | None = setting(None, "Steps in an imagined rollout.", between=(1, 2000))
+    baseline: bool = setting(True, "REINFORCE with reward-to-go and a baseline, or plain.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateSettings(Settings):
+    updates: int | None = setting(
+        None, "Updates to make. By default it grows with the task.", between=(1, 10**7)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(UpdateSettings, ModelSettings):
+    signs: Mapping[str, int] | None = setting(
+        None, "Known signs of steady gains, such as {'heater->T': 1}."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlSettings(UpdateSettings, MethodSettings):
+    track: Sequence[str] | None = setting(None, "States that should follow set points.")
+    reward: str | Callable[..., Any] | None = setting(
+        None, "What to maximise: an expression over the columns."
+    )
+    bounds: Mapping[str, Range] | None = setting(None, "The range of each action.")
+    rates: Mapping[str, float] | None = setting(None, "The most an action may change in one step.")
+    limits: Mapping[str, Range] | None = setting(None, "Ranges that states must stay within.")
+    settle: float | None = setting(None, "The wanted settling time, in rows.")
+    weights: Mapping[str, float] | None = setting(
+        None, "How much a tracked state's error, or an action's movement, counts."
+    )
+    safe: Mapping[str, float] | None = setting(None, "The action to apply when a sensor is dead.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(MethodSettings, ModelSettings, BudgetSettings):
+    pass
