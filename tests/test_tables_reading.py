@@ -29,6 +29,8 @@ SAVED = {
     "spaces": CLEAN.replace(",", " "),
     "aligned": "  t       y    u \n  0    20.5    0 \n\n  1   -1.25   50 \n  2  1234.5  100 \n",
     "aligned, spaces in a name": "Time (s)  y  u\n0  20.5  0\n1 -1.25  50\n2  1234.5  100\n",
+    "aligned by tabs": "t\t\ty\t\tu\n" + BODY.replace(",", "\t"),
+    "lost power": CLEAN + "\0" * 8,
     "decimal commas": EUROPEAN,
     "decimal commas and spaces": EUROPEAN.replace(";", " "),
     "thousands points": EUROPEAN.replace("1234", "1.234"),
@@ -175,6 +177,8 @@ def test_the_saved_arguments_read_another_log_on_the_same_grid():
         ("y,u\n" + "1,2\n" * 600 + "1,2,3,4,5\n", {}, "row 602: there are more cells"),
         ("y u t\n1 2 0\n  2 1\n1 2 2\n", {}, "row 3: there are fewer cells"),
         ("y,u\n1,\n2,\n", {}, "column 'u' has no values"),
+        ("y,u\n20 C,5%\n21 C,6%\n", {}, "row 2, column 'y': '20 C' is not a number"),
+        ("y,u\n", {}, "too few rows"),
         ("y,u\n1,2\n", {}, "too few rows"),
         ("", {}, "no rows of numbers"),
         (CLEAN, {"dt": -1}, "dt must be"),
@@ -209,7 +213,7 @@ def test_a_file_past_the_size_limit_is_refused(saved, monkeypatch):
         read(saved(CLEAN), states="y", actions="u")
 
 
-finite = st.floats(allow_nan=False, allow_infinity=False)
+finite = st.floats(-1e299, 1e299)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

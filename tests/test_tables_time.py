@@ -65,6 +65,27 @@ def test_a_clock_coarser_than_the_sampling_loses_no_row():
     assert_array_equal(data.states.ravel(), np.arange(45))
 
 
+@pytest.mark.parametrize(
+    "t",
+    [
+        0.0156 * (np.arange(1000) // 1.56),
+        0.01 * (np.arange(1000) + np.random.default_rng(0).uniform(-0.45, 0.45, 1000)),
+        0.01 * np.flatnonzero(np.random.default_rng(0).random(1000) < 0.7),
+    ],
+    ids=["coarse clock", "heavy jitter", "many skipped rows"],
+)
+def test_the_sample_time_is_found_behind_poor_stamps(t):
+    assert log(t).signals.dt == pytest.approx(0.01, rel=0.005)
+
+
+def test_a_column_that_is_logged_less_often():
+    t = np.arange(31)
+    y = np.where(t % 10, NAN, t)
+    with pytest.raises(InputError, match="its period as dt"):
+        log(t, y)
+    assert log(t, y, dt=10).states.ravel().tolist() == [0, 10, 20, 30]
+
+
 def test_resampling():
     coarse = log(np.arange(7.0), u=[1, 3, 0.1, 0.1, 5, 7, 9], dt=2)
     assert coarse.states.ravel().tolist() == [0, 2, 4, 6]
@@ -100,6 +121,8 @@ def test_time_may_start_again_only_with_an_episode():
         (pd.to_timedelta([0, 2, 4], unit="min"), 120),
         (["2024-03-31T01:00+01:00", "2024-03-31T03:00+02:00", "2024-03-31T04:00+02:00"], 3600),
         (["23:59:59,5", "00:00:00,0", "00:00:00,5"], 0.5),
+        (["0 days 00:00:01", "0 days 00:00:03", "0 days 00:00:05"], 2),
+        ([f"2024-01-01 10:0{minute}:00 UTC" for minute in range(3)], 60),
         (["59:58.0", "59:59.0", "00:00.0"], 1),
         (["11:00 AM", "12:00 PM", "1:00 PM"], 3600),
         (["11/01/2024", "12/01/2024", "13/01/2024"], 86400),

@@ -58,6 +58,16 @@ def test_a_log_with_awkward_names_reads_back_exactly(tmp_path, ending):
     assert_same(read(tmp_path / f"a{ending}", **data.signals.reading), data)
 
 
+def test_the_widest_spaces_read_back(tmp_path, collected):
+    box = spaces.Box(-1.0, 1.0, (1024,))
+    values = np.ones((8, 1024))
+    data = replace(
+        collected, signals=Signals.of(Interface(box, box)), states=values, actions=values
+    )
+    write(data, tmp_path / "a.csv")
+    assert_same(read(tmp_path / "a.csv"), data)
+
+
 def test_the_table_is_plain(tmp_path, collected):
     write(collected, tmp_path / "a.csv")
     frame = pd.read_csv(tmp_path / "a.csv")

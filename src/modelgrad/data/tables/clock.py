@@ -29,8 +29,10 @@ def seconds(table: Table, position: int, unit: str) -> Float[np.ndarray, " row"]
     first = texts(cells.dropna().head(10))
     if cells.dtype.kind in "iuf" or first.str.fullmatch("|".join(SPELLING.values())).any():
         return _from_numbers(table, position, unit)
-    stamps = texts(cells)
-    moments = pd.to_datetime(stamps, format="ISO8601", utc=True, errors="coerce")
+    stamps = texts(cells).str.removesuffix(" UTC")
+    moments: pd.Series = pd.to_datetime(stamps, format="ISO8601", utc=True, errors="coerce")
+    if first.str.match(r"\d+ days? ").any():  # durations, as pandas writes them
+        moments = pd.to_timedelta(stamps, errors="coerce")
     if moments.notna().mean() > 0.5:
         _require(table, position, stamps, moments)
         elapsed = _elapsed(moments)
@@ -66,7 +68,7 @@ def _from_local_spelling(table: Table, position: int, stamps: pd.Series, unit: s
     parts = stamps.str.extract(STAMP)
     _require(table, position, stamps, parts["date"])
     first, second, third = (
-        parts[field].astype(object).replace(",", ".", regex=True).astype(np.float64)
+        parts[field].fillna("nan").str.replace(",", ".").astype(np.float64)
         for field in ("first", "second", "third")
     )
     half = parts["half"].fillna("").astype(str).str.lower()

@@ -92,13 +92,15 @@ def _spread_repeats(log: Log, repeats: Bool[np.ndarray, " row"], tick: float) ->
     """The clock is coarser than the sampling, so the rows of one stamp share out its tick."""
     stamp, firsts = (~repeats).cumsum() - 1, np.flatnonzero(~repeats)
     sizes = np.bincount(stamp)
-    usual = np.median(sizes)
     # The first and the last tick of an episode are only partly logged.
     opens, closes = log.starts_episode[firsts], log.ends_episode[firsts + sizes - 1]
+    whole = sizes[~opens & ~closes]
+    usual = whole.mean() if len(whole) else sizes.max()
     shares = np.where(opens | closes, np.maximum(sizes, usual), sizes)
     place = np.arange(len(stamp)) - firsts[stamp] + (opens * (shares - sizes))[stamp]
     log.time = log.time + tick * place / shares[stamp]
-    log.notes.append(f"Spread the rows that share a time stamp, about {usual:g} each, evenly.")
+    log.step = float(f"{tick / usual:.6g}")
+    log.notes.append(f"Spread the rows that share a time stamp, about {usual:.3g} each, evenly.")
 
 
 def _merge_repeats(log: Log, repeats: Bool[np.ndarray, " row"]) -> None:
@@ -115,6 +117,8 @@ def sample_time(log: Log) -> float:
     steps = log.steps
     counts = np.round(steps / np.quantile(steps, 0.5, method="lower"))
     steps, counts = steps[counts <= MAX_FILLED + 1], counts[counts <= MAX_FILLED + 1]
+    if np.std(steps / np.median(steps) - counts) > 0.15:
+        counts[:] = 1  # amid this much jitter, a long step is no sign of a skipped row
     mean = steps.sum() / counts.sum()
     # Rounding may shift the last row by about the jitter, but must leave an even log even.
     jitter = np.std(steps - counts * mean) / mean
@@ -179,6 +183,8 @@ def _fill(log: Log, index: int, longest: float) -> Bool[np.ndarray, " row"]:
         log.notes.append(f"Filled {log.which(filled, 'missing cell')} of {name!r} by {how}.")
     if lost.any():
         log.notes.append(f"Left out {log.which(lost)} with no {name!r}; no episode spans them.")
+    if lost.mean() > 0.5:
+        log.notes.append(f"If {name!r} is logged less often, give time, and its period as dt.")
     return lost
 
 

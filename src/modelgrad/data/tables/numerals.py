@@ -7,6 +7,8 @@ from jaxtyping import Float
 from modelgrad.data.tables.table import Table
 
 MISSING = r"|-+|\?|[+\-]?(?:nan|inf|infinity)|n/?a|null|none|#[a-z/0]+[!?]?"
+# Loggers write the largest float for "no value".
+HUGE = 1e300
 SWITCHES = {"true": "1", "false": "0", "on": "1", "off": "0"}
 OTHER_MARK = {".": ",", ",": "."}
 # How a number is written with each decimal mark, with or without groups of thousands.
@@ -29,7 +31,7 @@ def numbers(table: Table, position: int) -> Float[np.ndarray, " row"]:
         values = parsed.reindex(cells.index).to_numpy(np.float64, copy=True)
         if cells.dtype == object:
             values[is_number] = cells[is_number].astype(np.float64)
-    return np.where(np.isfinite(values), values, np.nan)
+    return np.where(np.abs(values) < HUGE, values, np.nan)
 
 
 def texts(cells: pd.Series) -> pd.Series:

@@ -123,7 +123,7 @@ def _load(source: Any, request: Request, time_unit: str) -> tuple[Log, Signals]:
     log = _log(table, found, time_unit)
     order_stamps(log)
     if found["time"]:
-        log.step = sample_time(log)
+        log.step = log.step or sample_time(log)
     elif saved and saved.dt:
         log.time, log.step = log.time * saved.dt, saved.dt
     return log, signals

@@ -21,7 +21,8 @@ NUMBER_OR_DATE = re.compile(
     r"|\d+[-/.:]\d+([-/.:][\d\-/.,:+ tzapm]+)?",
     re.IGNORECASE,
 )
-COMMENT = r"#(?:\s|$)|`{3}"
+# A comment, a code fence, or the zero bytes that a logger leaves when it loses power.
+COMMENT = r"#(?:\s|$)|`{3}|\x00+$"
 FOOTER = re.compile(r"(grand )?(totals?|sum|average|mean|end)\b", re.IGNORECASE)
 
 # The top rows of a sheet, or of a text that was cut up at one separator.
@@ -49,8 +50,9 @@ class Layout(NamedTuple):
     page: int
     header: Header
     first_row: int
-    # Whether the header holds the names that were asked for.
-    is_named: bool
+    # Whether the header holds the names that were asked for, how like a table the page is, and
+    # whether the rows reach the header's last name.
+    merit: tuple[bool, float, bool]
 
 
 def locate(source: str, pages: Sequence[Page], request: Request) -> Layout:
@@ -62,7 +64,9 @@ def locate(source: str, pages: Sequence[Page], request: Request) -> Layout:
     ]
     if not layouts:
         raise InputError(f"{source} has no rows of numbers.")
-    return max(layouts, key=lambda each: (each.is_named, _likeness(pages[each.page])))
+    best = max(layouts, key=lambda layout: layout.merit)
+    check_shape(source, 1, len(best.header.names))
+    return best
 
 
 def body(cells: pd.DataFrame, empty: Bool[np.ndarray, " row"]) -> tuple[pd.DataFrame, list[str]]:
@@ -89,11 +93,7 @@ def counted(count: int, thing: str) -> str:
 
 def _layout(source: str, index: int, page: Page, request: Request) -> Layout | None:
     counts = [_data_cells(row) for row in page]
-    if not any(counts):
-        return None
-    usual = median_high([count for count in counts if count][-50:])
-    full = next(row for row, count in enumerate(counts) if count > usual / 2)
-    check_shape(source, 1, len(page[full]))
+    data_rows = np.flatnonzero(counts).tolist()
     # A list of channels above the table may hold the names too, so the last such row counts.
     named = None
     for row, cells in enumerate(page):
@@ -102,15 +102,19 @@ def _layout(source: str, index: int, page: Page, request: Request) -> Layout | N
         has_text = counts[row] < sum(map(bool, cells))
         if has_text and request.is_named_by(_header(source, cells, 0)):
             named = row
-    if named is None:
+    if named is not None:
+        first_row, labels = next((row for row in data_rows if row > named), named + 1), page[named]
+    elif data_rows:
+        usual = median_high(counts[row] for row in data_rows[-50:])
+        full = next(row for row in data_rows if counts[row] > usual / 2)
         first_row = full + _is_numbering(page[full])
         labels = _likely_labels(page[:first_row], page[full])
     else:
-        first_row = next((row for row in range(named + 1, len(page)) if counts[row]), len(page))
-        labels = page[named]
-    widths = [len(cells) for cells in page[first_row:] if any(cells)]
-    header = _header(source, labels, median_high(widths or [0]))
-    return Layout(index, header, first_row, named is not None)
+        return None
+    width = median_high([len(cells) for cells in page[first_row:] if any(cells)] or [0])
+    header = _header(source, labels, width)
+    merit = (named is not None, _likeness(page), not any(header.names[width:]))
+    return Layout(index, header, first_row, merit)
 
 
 def _likely_labels(above: Page, first_data: Sequence[str]) -> Sequence[str]:
