@@ -94,11 +94,15 @@ class ModelSettings(LearningSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MethodSettings(LearningSettings):
-    method: str = setting("gradient", "How the controller is found.", METHODS)
+class ControllerSettings(LearningSettings):
     critic: bool = setting(True, "Close short rollouts with a critic, or imagine whole episodes.")
     horizon: int | None = setting(None, "Steps in an imagined rollout.", between=(1, 2000))
     baseline: bool = setting(True, "REINFORCE with reward-to-go and a baseline, or plain.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings(ControllerSettings):
+    method: str = setting("gradient", "How the controller is found.", METHODS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,3 +138,18 @@ class ControlSettings(UpdateSettings, MethodSettings):
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(MethodSettings, ModelSettings, BudgetSettings):
     pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(ControllerSettings, ModelSettings, EnvironmentSettings):
+    seed: int = setting(0, "The first seed. The others count up from it.", between=(0, 2**62))
+    methods: Sequence[str] = setting(METHODS, "The methods to compare.")
+    seeds: int = setting(5, "Runs of each method.", between=(1, 1000))
+    steps: int | Mapping[str, int] | None = setting(
+        None, "Real steps in a run, for all methods or by method. By default each has its own."
+    )
+    episodes: int = setting(10, "Test episodes behind each score.", between=(1, 10**6))
+    jobs: int | None = setting(
+        None, "Runs at once. By default one for each core.", between=(1, 10**4)
+    )
+    ray: bool = setting(False, "Run on the Ray cluster that is up here, or at RAY_ADDRESS.")
