@@ -71,8 +71,12 @@ def test_a_clock_coarser_than_the_sampling_loses_no_row():
         0.0156 * (np.arange(1000) // 1.56),
         0.01 * (np.arange(1000) + np.random.default_rng(0).uniform(-0.45, 0.45, 1000)),
         0.01 * np.flatnonzero(np.random.default_rng(0).random(1000) < 0.7),
+        0.01
+        * (np.arange(1000) + np.random.default_rng(0).uniform(-0.2, 0.2, 1000))[
+            np.arange(1000) % 20 > 0
+        ],
     ],
-    ids=["coarse clock", "heavy jitter", "many skipped rows"],
+    ids=["coarse clock", "heavy jitter", "many skipped rows", "jitter and skipped rows"],
 )
 def test_the_sample_time_is_found_behind_poor_stamps(t):
     assert log(t).signals.dt == pytest.approx(0.01, rel=0.005)

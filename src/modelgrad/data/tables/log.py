@@ -117,7 +117,7 @@ def sample_time(log: Log) -> float:
     steps = log.steps
     counts = np.round(steps / np.quantile(steps, 0.5, method="lower"))
     steps, counts = steps[counts <= MAX_FILLED + 1], counts[counts <= MAX_FILLED + 1]
-    if np.std(steps / np.median(steps) - counts) > 0.15:
+    if np.std(steps / np.median(steps) - counts) > 0.21:
         counts[:] = 1  # amid this much jitter, a long step is no sign of a skipped row
     mean = steps.sum() / counts.sum()
     # Rounding may shift the last row by about the jitter, but must leave an even log even.
