@@ -12,6 +12,7 @@ from modelgrad import storage
 from modelgrad.agent import Agent
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import NetworkPolicy
+from modelgrad.controllers.rig.regulator import Regulator
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.errors import InputError
@@ -21,7 +22,7 @@ from modelgrad.settings import TrainSettings
 from modelgrad.storage import PathLike
 
 FORMAT = 1
-POLICIES = {each.__name__: each for each in (NetworkPolicy,)}
+POLICIES = {each.__name__: each for each in (NetworkPolicy, Regulator)}
 
 
 class RunFolder:

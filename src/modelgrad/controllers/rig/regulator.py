@@ -1,0 +1,208 @@
+"""The policy for rigs: a linear controller with integral action, and a network on top.
+
+What a rig's owner relies on follows from its form, whatever the weights are. The action keeps its
+bounds and rates. The integrator rests only at zero error, and never pushes past a bound. A set
+point that would break a limit is replaced by the nearest that does not.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from modelgrad.compute.network import Network
+from modelgrad.controllers.heads import BoxHead, Column, Outputs
+from modelgrad.controllers.policy import Action, Decision, Memory, Observation, Policy
+from modelgrad.data.scaling import Scale, Scaling
+from modelgrad.data.trajectories import Signals
+
+Tracked = Float[Tensor, "row tracked"]
+Features = Float[Tensor, "row feature"]
+
+
+class PlainHead(BoxHead):
+    """A Gaussian of fixed spread around the outputs. The regulator itself applies the bounds."""
+
+    SPREAD = 0.1
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.outputs = size
+
+    def forward(self, outputs: Outputs, noise: Action | None = None) -> Action:
+        return outputs if noise is None else outputs + self.SPREAD * noise
+
+    def log_probability(self, outputs: Outputs, noise: Action) -> Column:
+        return -((self(outputs, noise).detach() - outputs) / self.SPREAD).square().sum(-1, True) / 2
+
+
+class Reading(NamedTuple):
+    """What the regulator makes of one observation."""
+
+    features: Features
+    error: Tracked
+    filters: Float[Tensor, "row filter"]
+
+
+class Regulator(Policy):
+    """Observes the states, the disturbances, and a set point for each tracked state.
+
+    Those and the last action pass down a chain of ever slower filters with these `lags`. The gaps
+    between neighbouring filters are the signals' recent past, and vanish at rest. The memory is a
+    flag, the last action, the integrator and the filters.
+    """
+
+    history = 3
+
+    low: Float[Tensor, " action"]
+    high: Float[Tensor, " action"]
+    rate: Float[Tensor, " action"]
+    safe: Float[Tensor, " action"]
+    # The period of each observed angle, and 0 for any other column.
+    turn: Float[Tensor, " observation"]
+    # A limit holds where states @ side <= edge. Moving the tracked states by e moves the left side
+    # by e @ slope at rest, and `retreat` is the shortest such move that adds 1 to it.
+    side: Float[Tensor, "state limit"]
+    edge: Float[Tensor, " limit"]
+    slope: Float[Tensor, "limit tracked 1"]
+    retreat: Float[Tensor, "limit 1 tracked"]
+    # Brings each feature to a size near 1, and each output of the network to the action's size.
+    sensitivity: Float[Tensor, " feature"]
+    authority: Float[Tensor, " action"]
+    integral_gain: Float[Tensor, "candidate tracked action"]
+    # What a step keeps of the integrator: all of the part that errors steer, and less of the rest.
+    retention: Float[Tensor, "action action"]
+    # These two follow from the shape.
+    picker: Float[Tensor, "state tracked"]
+    speeds: Float[Tensor, " filter"]
+
+    def __init__(
+        self,
+        signals: Signals,
+        generator: torch.Generator,
+        track: list[str],
+        bounds: list[list[float]],
+        lags: list[float],
+        hidden: list[int],
+        limits: int = 0,
+    ) -> None:
+        super().__init__()
+        self.shape = {
+            "track": track,
+            "bounds": bounds,
+            "lags": lags,
+            "hidden": hidden,
+            "limits": limits,
+        }
+        states, actions, tracked = len(signals.states), len(signals.actions), len(track)
+        self.tracked = [signals.states.index(name) for name in track]
+        self.observed = [states, len(signals.disturbances), tracked]
+        self.signal_size, self.wraps = sum(self.observed) + actions, bool(signals.angles)
+        self.parts = [1, actions, actions, len(lags) * self.signal_size]
+        self.memory_size, self.head = sum(self.parts), PlainHead(actions)
+
+        features = (1 + len(lags)) * self.signal_size + 2 * tracked
+        self.linear = Network([features, actions], generator, gain=0.0, linear_path=False)
+        sizes = [features, *hidden, actions + tracked]
+        self.network = Network(sizes, generator, gain=0.0, linear_path=False)
+        for name, value in {
+            "low": -torch.ones(actions),
+            "high": torch.ones(actions),
+            "rate": torch.full((actions,), 2.0),
+            "safe": torch.zeros(actions),
+            "turn": torch.zeros(sum(self.observed)),
+            "side": torch.zeros(states, limits),
+            "edge": torch.zeros(limits),
+            "slope": torch.zeros(limits, tracked, 1),
+            "retreat": torch.zeros(limits, 1, tracked),
+            "sensitivity": torch.ones(features),
+            "authority": torch.ones(actions),
+            "integral_gain": torch.zeros(1, tracked, actions),
+            "retention": torch.eye(actions),
+        }.items():
+            self.register_buffer(name, value)
+        speeds = (1 / torch.tensor(lags).float()).repeat_interleave(self.signal_size)
+        self.register_buffer("speeds", speeds, persistent=False)
+        self.register_buffer("picker", torch.eye(states)[:, self.tracked], persistent=False)
+
+    def input_names(self, signals: Signals) -> tuple[str, ...]:
+        set_points = (f"{name} set point" for name in self.shape["track"])
+        return (*signals.states, *signals.disturbances, *set_points)
+
+    def input_scale(self, scaling: Scaling) -> Scale:
+        parts = zip(vars(scaling.states).values(), vars(scaling.disturbances).values(), strict=True)
+        return Scale(*(np.hstack([state, other, state[self.tracked]]) for state, other in parts))
+
+    def safe_action(self) -> Float[Tensor, " action"]:
+        return self.safe
+
+    def forward(self, observation: Observation, memory: Memory, noise: Action | None) -> Decision:
+        started, last, integral, filters = memory.split(self.parts, -1)
+        last = torch.lerp(self.safe, last, started)
+        reading = self.read(observation, last, filters, started)
+        push, urge = self._respond(reading)
+        wanted = push + integral
+        low, high = (torch.clamp(last + s * self.rate, self.low, self.high) for s in (-1, 1))
+        action = torch.minimum(torch.maximum(self.head(wanted, noise), low), high)
+        # The integrator may carry the wanted action as far as a bound, and no further.
+        urge = torch.minimum(torch.maximum(urge, -(wanted - low).relu()), (high - wanted).relu())
+        integral = torch.addmm(urge, integral, self.retention)
+        memory = torch.cat([torch.ones_like(started), action, integral, reading.filters], -1)
+        return Decision(action, memory, wanted)
+
+    def follow(self, observation: Observation, applied: Action, memory: Memory) -> Memory:
+        """The integrator takes up whatever makes the regulator want the action that was applied."""
+        started, last, _, filters = memory.split(self.parts, -1)
+        reading = self.read(observation, torch.lerp(applied, last, started), filters, started)
+        integral = torch.clamp(applied, self.low, self.high) - self._respond(reading)[0]
+        return torch.cat([torch.ones_like(started), applied, integral, reading.filters], -1)
+
+    def read(
+        self,
+        observation: Observation,
+        last: Action,
+        filters: Float[Tensor, "row filter"],
+        started: Float[Tensor, "row 1"],
+    ) -> Reading:
+        """The features are the signals, the gaps, and the error twice: for coarse and fine work."""
+        if self.wraps:
+            half = self.turn / 2
+            observation = observation + self.turn * (
+                (observation < -half).float() - (observation > half).float()
+            )
+        states, disturbances, set_points = observation.split(self.observed, -1)
+        error = set_points
+        if self.tracked:
+            now = states @ self.picker
+            error = self._within_limits(set_points - now, states)
+            set_points = now + error if len(self.edge) else set_points
+        signals = torch.cat([states, disturbances, set_points, last], -1)
+        filters = torch.lerp(torch.cat([signals] * len(self.shape["lags"]), -1), filters, started)
+        gaps = torch.cat([signals, filters[:, : -self.signal_size]], -1) - filters
+        features = torch.cat([signals, gaps, error, error], -1)
+        return Reading(features, error, torch.addcmul(filters, gaps, self.speeds))
+
+    def _within_limits(self, error: Tracked, states: Float[Tensor, "row state"]) -> Tracked:
+        """Cut the error down to what can be made up before a limit is met."""
+        if len(self.edge):
+            excesses = (states @ self.side - self.edge).split(1, -1)
+            for excess, slope, retreat in zip(excesses, self.slope, self.retreat, strict=True):
+                error = error - torch.addmm(excess, error, slope).relu() @ retreat
+        return error
+
+    def _respond(self, reading: Reading) -> tuple[Action, Action]:
+        """The action less the integrator, and the integrator's step.
+
+        The network's inputs are bounded, so far from the data the linear part rules. It can speed
+        up or slow down the integrator, but not stop it.
+        """
+        features = reading.features * self.sensitivity
+        extra, haste = self.network(features.tanh()).split([self.head.size, len(self.tracked)], -1)
+        push = (self.linear(features) + extra) * self.authority
+        if not self.tracked:
+            return push, torch.zeros_like(push)
+        error = reading.error * (1.5 * haste.tanh()).exp()
+        error = error.view(len(self.integral_gain), -1, len(self.tracked))
+        return push, torch.bmm(error, self.integral_gain).view_as(push)
