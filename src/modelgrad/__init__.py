@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from modelgrad.models.model import Model as Model
     from modelgrad.models.selection import fit as fit
     from modelgrad.runs import load as load
+    from modelgrad.simulation import simulate as simulate
     from modelgrad.training import train as train
 
 # Each name is imported when first used, so that `modelgrad --help` does not wait for PyTorch.
@@ -35,6 +36,7 @@ _HOMES = {
     "fit": "models.selection",
     "load": "runs",
     "read": "data.tables.reading",
+    "simulate": "simulation",
     "train": "training",
     "write": "data.tables.writing",
 }

@@ -1,5 +1,6 @@
 """`evaluate`: the test in the real environment."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ from modelgrad.envs.interface import Environment, Interface, opened
 from modelgrad.errors import InputError
 from modelgrad.progress import progress
 from modelgrad.settings import EvaluateSettings
+from modelgrad.storage import PathLike
+from modelgrad.video import filming, rendering
 
 COPIES = 20
 
@@ -45,10 +48,12 @@ class Evaluation:
         return float(self.returns.std())
 
 
-def evaluate(agent: Agent, env: Environment | None = None, **options: Any) -> Evaluation:
+def evaluate(
+    agent: Agent, env: Environment | None = None, *, video: PathLike | None = None, **options: Any
+) -> Evaluation:
     """Run the deterministic controller, by default in the environment that its data came from.
 
-    Options: see `EvaluateSettings`.
+    `video` is an .mp4 or .gif file for the first episode. Options: see `EvaluateSettings`.
     """
     settings = EvaluateSettings.of(options)
     if not isinstance(agent, Agent):
@@ -58,8 +63,11 @@ def evaluate(agent: Agent, env: Environment | None = None, **options: Any) -> Ev
     env, kwargs = _environment(agent.data.signals.interface, env, settings)
     # A planner's time grows with every row, whether or not an episode still runs in it.
     copies = 1 if agent.method == "mpc" else min(COPIES, settings.episodes)
-    with opened(env, kwargs, copies) as (envs, interface), learning():
+    kwargs = rendering(env, kwargs) if video else kwargs
+    with opened(env, kwargs, copies) as (envs, interface), learning(), ExitStack() as stack:
         _check_fit(agent, interface)
+        if video:
+            envs = [stack.enter_context(filming(envs[0], video)), *envs[1:]]
         journal = Journal(Signals.of(interface))
         collector = Collector(envs, journal, 0, reset_seed=lambda episode: settings.seed + episode)
         actor = PolicyActor(agent.controller, agent.scaling, len(envs))

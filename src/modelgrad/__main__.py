@@ -1,0 +1,3 @@
+from modelgrad.cli import main
+
+main(prog_name="modelgrad")

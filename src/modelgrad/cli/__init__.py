@@ -1,0 +1,3 @@
+"""The command line: flags to calls, nothing more."""
+
+from modelgrad.cli.commands import main as main

@@ -1,0 +1,280 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+import modelgrad as mg
+from modelgrad import settings
+from modelgrad.cli import messages
+from modelgrad.cli.flags import Columns, Command, flag, flags, given
+from modelgrad.errors import InputError
+from modelgrad.settings import Range
+
+# The arguments of `read`.
+READING: dict[str, tuple[Any, str]] = {
+    "states": (Columns, 'The measured columns. With a short name: "T=Temperature (degC)".'),
+    "actions": (Columns, "The columns that a controller will set."),
+    "disturbances": (Columns, "Measured inputs that no controller can set."),
+    "reward": (str, "The column with the reward that each row's action earned."),
+    "time": (str, "The column that says when each row was taken."),
+    "time_unit": (str, "The unit of a time column of numbers: ns, us, ms, s, min, h or d."),
+    "episode": (str, "A column whose value changes where a new episode starts."),
+    "dt": (float, "Seconds from row to row. With --time, the log is resampled to it."),
+    "angles": (Columns, "The states that wrap, as th, th=deg, th=rad or th=PERIOD."),
+}
+PATH = click.Path(path_type=Path, readable=False)
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # As for a script, "module:Env-v0" finds a module in the current folder.
+        sys.path.append(str(Path.cwd()))
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            click.echo(error, err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            click.echo(f"\nStopped. {ctx.meta.get('how to go on', '')}".rstrip(), err=True)
+            ctx.exit(130)
+
+
+def reading_flags(command: Command) -> Command:
+    for name, (kind, help) in reversed(READING.items()):
+        command = flag(name, kind, help)(command)
+    return command
+
+
+def output(metavar: str, help: str, required: bool = True) -> Any:
+    return click.option("--out", type=PATH, metavar=metavar, required=required, help=help)
+
+
+overwrite_flag = click.option("--overwrite", is_flag=True, help="Replace what is there.")
+
+
+@click.group(
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="modelgrad", prog_name="modelgrad")
+def main() -> None:
+    """Learn a model of a system from a little experience, and train a controller through it.
+
+    \b
+    With an environment:
+      modelgrad train Pendulum-v1 --steps 600 --out runs/pendulum
+    With a log:
+      modelgrad fit rig.csv --states T --actions heater --out runs/rig
+      modelgrad control runs/rig --track T
+    """
+
+
+@main.command()
+@click.argument("env")
+@output("RUN", "The folder for the run. Every step reaches it as it is taken.")
+@click.option("--resume", is_flag=True, help="Go on with the run in that folder.")
+@overwrite_flag
+@flags(settings.TrainSettings)
+def train(env: str, out: Path, **options: Any) -> None:
+    """Learn a controller for an environment, in one go.
+
+    It collects, fits and controls, round after round. ENV is a Gymnasium id, or module:Name-v0
+    for one of your own.
+    """
+    if not options["resume"]:
+        _refuse_existing(out, options["overwrite"], "Add --resume to go on with it, or")
+    _if_stopped(messages.how_to_resume(out, sys.argv[1:]))
+    messages.trained(mg.train(env, out=out, **given(options)), out)
+
+
+@main.command()
+@click.argument("env")
+@output("FILE", "The table to write: .csv, .tsv, .parquet, .xlsx or .npz.")
+@overwrite_flag
+@flags(settings.CollectSettings)
+def collect(env: str, out: Path, overwrite: bool, **options: Any) -> None:
+    """Act at random in an environment, and write a table."""
+    _check_table(out, overwrite)
+    data = mg.collect(env, **given(options))
+    mg.write(data, out)
+    messages.collected(data, out)
+
+
+@main.command()
+@flag("bounds", Mapping[str, Range], "The range of each action.")
+@output("FILE", "The table to write: .csv, .tsv, .parquet, .xlsx or .npz.")
+@overwrite_flag
+@flag("rows", int, "The length of the signal.")
+@flag("hold", tuple[int, int], "For how many rows a level is held.")
+@flag("dt", float, "Seconds from row to row. It adds a time column.")
+@flag("rate", float | Mapping[str, float], "The most an action may change from row to row.")
+@flag("seed", int, "One seed gives one signal.")
+def excite(bounds: Any, out: Path, overwrite: bool, **options: Any) -> None:
+    """Write a test signal to run on a rig."""
+    from modelgrad.data.tables.writing import write_table
+
+    _check_table(out, overwrite)
+    signal = mg.excite(bounds, **given(options))
+    write_table(signal, out)
+    messages.excited(signal, list(bounds), out)
+
+
+@main.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@output("RUN", "The folder for the model and its report.")
+@overwrite_flag
+@reading_flags
+@flags(settings.FitSettings)
+def fit(files: tuple[str, ...], out: Path, overwrite: bool, **options: Any) -> None:
+    """Learn a model from logs, and report how far it can be trusted.
+
+    A table from collect needs no flags to name its columns.
+    """
+    _refuse_existing(out, overwrite)
+    data = mg.read(files, **given({name: options.pop(name) for name in READING}))
+    messages.was_read(data)
+    model = mg.fit(data, **given(options))
+    model.save(out, overwrite)
+    messages.fitted(model, out)
+
+
+@main.command()
+@click.argument("run", type=PATH)
+@click.argument("file")
+@output("FILE", "A table for the real and the predicted states.", required=False)
+@overwrite_flag
+@flag("start", int, "The rows of each episode that the model is given. By default, all it needs.")
+@reading_flags
+def simulate(run: Path, file: str, out: Path | None, overwrite: bool, **options: Any) -> None:
+    """Predict another log with the model, and give the error.
+
+    The model runs freely from each episode's first rows. The log is read as the run's own was,
+    so flags for columns are only for a log with other names.
+    """
+    if out:
+        _check_table(out, overwrite)
+    result = mg.simulate(_model(mg.load(run), run), file, **given(options))
+    if out:
+        result.write(out)
+    messages.simulated(result, out)
+
+
+@main.command()
+@click.argument("run", type=PATH)
+@output("RUN", "A new folder. By default the controller is added to RUN.", required=False)
+@overwrite_flag
+@flags(settings.ControlSettings)
+def control(run: Path, out: Path | None, overwrite: bool, **options: Any) -> None:
+    """Train a controller inside the model, with no real step."""
+    from modelgrad.runs import update
+
+    earlier = mg.load(run)
+    model = _model(earlier, run)
+    if out:
+        _refuse_existing(out, overwrite)
+    elif not overwrite and any(each["stage"] == "round" for each in earlier.metrics):
+        raise InputError(
+            f"{run} holds the controller that train made. "
+            "Give --out to keep both, or --overwrite to replace it."
+        )
+    agent = mg.control(model, **given(options))
+    if out:
+        agent.save(out, overwrite)
+    else:
+        update(run, agent)
+    messages.controlled(agent, out or run, replaced=earlier is not model and not out)
+
+
+@main.command()
+@click.argument("run", type=PATH)
+@flag("env", str, "The environment. By default, the one that the run's data came from.")
+@click.option("--video", type=PATH, metavar="FILE", help="Film the first episode: .mp4 or .gif.")
+@overwrite_flag
+@flags(settings.EvaluateSettings)
+def evaluate(run: Path, overwrite: bool, **options: Any) -> None:
+    """Test the controller in the real environment."""
+    from modelgrad.evaluation import test_record
+    from modelgrad.runs import update
+
+    if options["video"]:
+        _refuse_existing(options["video"], overwrite)
+    agent = _agent(run)
+    result = mg.evaluate(agent, **given(options))
+    agent.metrics.append(test_record(agent, result))
+    messages.evaluated(result, agent.metrics[-1], options["video"])
+    update(run, agent)
+    messages.ready_to_export(agent, run)
+
+
+@main.command()
+@click.argument("run", type=PATH)
+@click.argument("file", type=PATH)
+@overwrite_flag
+def export(run: Path, file: Path, overwrite: bool) -> None:
+    """Write the controller as FILE.onnx or FILE.c."""
+    written = [file, file.with_suffix(".h")] if file.suffix.lower() == ".c" else [file]
+    for path in written:
+        _refuse_existing(path, overwrite)
+    _agent(run).export(file)
+    click.echo(f"Wrote {' and '.join(map(str, written))}.")
+
+
+@main.command()
+@click.argument("env")
+@click.argument("more_methods", metavar="[METHOD]...", nargs=-1)
+@output("FOLDER", "For the scores and the report.  [default: runs/compare-ENV]", required=False)
+@click.option("--overwrite", is_flag=True, help="Repeat finished runs too.")
+@flags(settings.CompareSettings)
+def compare(env: str, more_methods: tuple[str, ...], out: Path | None, **options: Any) -> None:
+    """Draw the learning curves of several methods and seeds."""
+    out = out or Path("runs", "compare-" + re.sub(r"[^\w.-]", "-", env))
+    options["methods"] = [*(options["methods"] or ()), *more_methods] or None
+    _if_stopped(f"Finished runs are kept in {out}. The same command does the others.")
+    comparison = mg.compare(env, out=out, **given(options))
+    messages.compared(comparison, out)
+    if len(comparison.failures) == len(comparison.runs):
+        sys.exit(1)
+
+
+def _refuse_existing(
+    path: Path, overwrite: bool, advice: str = "Choose another name, or add"
+) -> None:
+    """Say so now, rather than when the work is done."""
+    taken = any(path.iterdir()) if path.is_dir() else path.exists()
+    if taken and not overwrite:
+        raise InputError(f"{path} already exists. {advice} --overwrite to replace it.")
+
+
+def _check_table(path: Path, overwrite: bool) -> None:
+    from modelgrad.data.tables.writing import check_ending
+
+    _refuse_existing(path, overwrite)
+    check_ending(path)
+
+
+def _if_stopped(advice: str) -> None:
+    click.get_current_context().meta["how to go on"] = advice
+
+
+def _model(loaded: "mg.Agent | mg.Model", run: Path) -> "mg.Model":
+    model = loaded.model if isinstance(loaded, mg.Agent) else loaded
+    if model is None:
+        raise InputError(f"{run} holds no model: its method learns on the real environment alone.")
+    return model
+
+
+def _agent(run: Path) -> "mg.Agent":
+    loaded = mg.load(run)
+    if not isinstance(loaded, mg.Agent):
+        raise InputError(
+            f"{run} holds a model but no controller. Make one: {messages.line('control', run)}"
+        )
+    return loaded

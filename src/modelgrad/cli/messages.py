@@ -1,0 +1,137 @@
+"""What each command says when it is done: the result, any warnings, and the next step."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from click import echo, style
+
+if TYPE_CHECKING:
+    from modelgrad import Agent, Model, Trajectories
+    from modelgrad.comparison import Comparison
+    from modelgrad.evaluation import Evaluation
+    from modelgrad.simulation import Simulation
+
+COLOURS = {"good": "green", "caution": "yellow", "unusable": "red"}
+
+
+def line(*words: object) -> str:
+    """A command that can be pasted into a shell."""
+    return shlex.join(["modelgrad", *map(str, words)])
+
+
+def how_to_resume(run: Path, arguments: Sequence[str]) -> str:
+    kept = [each for each in arguments if each not in ("--overwrite", "--resume")]
+    return f"The steps taken so far are in {run}. To go on: {line(*kept, '--resume')}"
+
+
+def trained(agent: Agent, run: Path) -> None:
+    rounds = [each for each in agent.metrics if each["stage"] == "round"]
+    seconds = sum(each["seconds"] for each in rounds)
+    echo(f"Trained by {agent.method} on {agent.steps:,} real steps in {seconds:.1f} s.")
+    if returns := [each["return"] for each in rounds if each.get("return") is not None]:
+        echo(f"Latest return, while still exploring: {returns[-1]:.6g}")
+    if agent.model:
+        _verdict(agent.model)
+    _notes(agent.metrics)
+    _close(run, _evaluate_line(agent, run))
+
+
+def collected(data: Trajectories, file: Path) -> None:
+    echo(f"Wrote {_size(data)} to {file}.")
+    echo(f"Next: {line('fit', file, '--out', Path('runs', file.stem))}")
+
+
+def excited(signal: Mapping[str, Any], actions: Sequence[str], file: Path) -> None:
+    echo(f"Wrote {len(signal[actions[0]]):,} rows of {', '.join(actions)} to {file}.")
+    echo("Apply them to the rig row by row, and log its states beside them.")
+    columns = ("--states", "STATES", "--actions", ",".join(actions))
+    echo(f"Next: {line('fit', 'LOG', *columns, '--out', 'RUN')}")
+
+
+def was_read(data: Trajectories) -> None:
+    apart = f", {data.signals.dt:g} s apart" if data.signals.dt else ""
+    echo(f"Read {_size(data)}{apart}.")
+    _list("Note:", data.notes)
+
+
+def fitted(model: Model, run: Path) -> None:
+    echo(f"Fitted {model.architecture.members} models of the kind {model.kind}.")
+    _verdict(model)
+    _notes(model.metrics)
+    goal = ["--track", model.signals.states[0]] if model.data.rewards is None else []
+    usable = model.trust.verdict != "unusable"
+    _close(run, line("control", run, *goal) if usable else None)
+
+
+def simulated(result: Simulation, file: Path | None) -> None:
+    was_read(result.data)
+    echo(result)
+    if file:
+        echo(f"Wrote the real and the predicted states to {file}.")
+
+
+def controlled(agent: Agent, run: Path, replaced: bool) -> None:
+    instead = " It replaces the earlier one." if replaced else ""
+    echo(f"Trained a controller by {agent.method}, inside the model.{instead}")
+    if agent.model and agent.model.trust.verdict != "good":
+        _verdict(agent.model)
+    _notes(agent.metrics)
+    if agent.data.signals.interface:
+        _close(run, _evaluate_line(agent, run))
+    else:
+        ready_to_export(agent, run)
+
+
+def evaluated(result: Evaluation, record: Mapping[str, Any], video: Path | None) -> None:
+    echo(f"{result}, from {result.returns.min():.6g} to {result.returns.max():.6g}.")
+    if "imagined" in record:
+        echo(f"From the same starts, the model expected {fmean(record['imagined']):.6g}.")
+    if video:
+        echo(f"Video: {video}")
+
+
+def ready_to_export(agent: Agent, run: Path) -> None:
+    _close(run, None if agent.method == "mpc" else line("export", run, "policy.c"))
+
+
+def compared(comparison: Comparison, folder: Path) -> None:
+    echo(comparison)
+    _close(folder, None)
+
+
+def _size(data: Trajectories) -> str:
+    episodes = len(data.lengths)
+    return f"{data.steps:,} steps in {episodes:,} episode{'s' * (episodes != 1)}"
+
+
+def _verdict(model: Model) -> None:
+    trust = model.trust
+    echo(f"Verdict on the model: {style(trust.verdict, COLOURS[trust.verdict], bold=True)}")
+    _list("  -", trust.reasons)
+
+
+def _notes(metrics: Iterable[Mapping[str, Any]]) -> None:
+    _list("Note:", (each["text"] for each in metrics if each["stage"] == "note"))
+
+
+def _list(mark: str, sentences: Iterable[str]) -> None:
+    for sentence in dict.fromkeys(sentences):
+        echo(f"{mark} {sentence}")
+
+
+def _evaluate_line(agent: Agent, run: Path) -> str:
+    interface = agent.data.signals.interface
+    name = (interface and interface.id) or "ENV"
+    # A run never imports a module unasked.
+    return line("evaluate", run, *(["--env", name] if ":" in name or name == "ENV" else []))
+
+
+def _close(folder: Path, command: str | None) -> None:
+    echo(f"Report: {folder / 'report.html'}")
+    if command:
+        echo(f"Next: {command}")
