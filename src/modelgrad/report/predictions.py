@@ -1,0 +1,144 @@
+"""How well the model predicts data that it did not learn from."""
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from modelgrad.models.accuracy import FreeRuns, linear_runs
+from modelgrad.models.trust import TOLERANCE
+from modelgrad.report.content import (
+    ACCENT,
+    MODEL,
+    MOST_PLOTS,
+    MUTED,
+    OTHER,
+    REAL,
+    Figure,
+    Mark,
+    Plot,
+    Section,
+)
+from modelgrad.report.run import Run, finite
+
+PARTS = {"state": "State model", "reward": "Reward model", "end": "Termination model"}
+MOST_DOTS = 400
+
+
+def trajectories(run: Run) -> Section | None:
+    if run.model is None:
+        return None
+    runs, names = run.free_runs, run.data.signals.states
+    chosen = _examples(runs)
+    lengths = runs.counted.sum(0)[list(chosen.values())]
+    starts = np.arange(len(chosen)) * 1.12 * lengths.max()
+    places = {start + n / 2: name for start, n, name in zip(starts, lengths, chosen, strict=True)}
+    x = np.concatenate([start + np.arange(n + 2) for start, n in zip(starts, lengths, strict=True)])
+
+    def side_by_side(states: Float[np.ndarray, "time run state"]) -> Float[np.ndarray, "state x"]:
+        assert run.model
+        gap, rows = np.full(len(names), np.nan), []
+        for index, length in zip(chosen.values(), lengths, strict=True):
+            rows += [runs.first[index], *states[:length, index], gap]
+        return run.model.scaling.states.restore(np.array(rows)).T
+
+    real, predicted, low, high = map(
+        side_by_side, (runs.real, runs.predicted, runs.members.min(0), runs.members.max(0))
+    )
+    hardest = np.argsort(-runs.error(runs.predicted).mean(0), kind="stable")[:MOST_PLOTS]
+    plots = [
+        Plot(
+            names[column],
+            f"Held-out runs of up to {lengths.max()} steps",
+            [
+                Mark("line", x, real[column], "Real", REAL),
+                Mark("line", x, predicted[column], "Predicted"),
+                Mark("band", x, (low[column], high[column]), "Range of the ensemble"),
+            ],
+            x_names=places,
+        )
+        for column in sorted(hardest)
+    ]
+    caption = (
+        "Each run starts from a real state and then follows the actions alone, in a member of the "
+        "ensemble that never saw it. Where the band is wide, the members disagree and more data "
+        "would help."
+    )
+    if len(plots) < len(names):
+        caption += f" These are the {len(plots)} worst predicted of {len(names)} states."
+    return Section("Predicted against real", figures=[Figure(caption, plots)])
+
+
+def _examples(runs: FreeRuns) -> dict[str, int]:
+    """The best, the median and the worst of the long runs that do not overlap."""
+    lengths = runs.counted.sum(0)
+    squares = np.where(runs.counted, ((runs.predicted - runs.real) ** 2).mean(-1), 0)
+    apart: list[int] = []
+    for index in np.flatnonzero(lengths >= lengths.max() / 2):
+        if not apart or runs.rows[index] >= runs.rows[apart[-1]] + lengths[apart[-1]]:
+            apart.append(index)
+    ranked = sorted(apart, key=lambda index: np.nan_to_num(squares[:, index], nan=np.inf).mean())
+    if len(ranked) < 3:
+        return {f"run {place}": index for place, index in enumerate(apart, 1)}
+    return {"best": ranked[0], "median": ranked[len(ranked) // 2], "worst": ranked[-1]}
+
+
+def errors(run: Run) -> Section | None:
+    if run.model is None:
+        return None
+    figures = [_error_by_horizon(run)]
+    if run.model.reward_varies:
+        pairs = run.reward_pairs
+        plot = agreement("Predicted reward", "Real reward", finite(pairs), "Held-out step")
+        caption = (
+            "The closer the dots lie to the line, the better the reward model. Dots above it are "
+            "steps that the model overrates, and a controller will seek those out."
+        )
+        figures.append(Figure(caption, [plot]))
+    return Section("Size of the errors", figures=figures)
+
+
+def _error_by_horizon(run: Run) -> Figure:
+    assert run.model
+    runs = run.free_runs
+    model, linear, held = (
+        100 * np.sqrt((runs.error(predicted) ** 2).mean(1))
+        for predicted in (runs.predicted, linear_runs(run.model, runs), runs.first[None])
+    )
+    steps = np.arange(1, len(model) + 1)
+    marks = [
+        Mark("line", steps, model, "This model"),
+        Mark("dashed", steps, linear, "Linear model", ACCENT),
+        Mark("dashed", steps, held, "Hold the last value", MUTED),
+        Mark("level", (), 100 * TOLERANCE, "Tolerance", OTHER),
+    ]
+    plot = Plot("State error, % of the state's spread", "Steps ahead", marks, log_y=True)
+    return Figure(
+        "The root-mean-square error of held-out runs, over all states. A prediction holds while "
+        "it stays under the tolerance, and a useful model stays under both dashed lines.",
+        [plot],
+    )
+
+
+def agreement(title: str, x_label: str, pairs: Float[np.ndarray, "2 pair"], label: str) -> Plot:
+    """Dots that lie on the diagonal where a prediction is right."""
+    shown: Int[np.ndarray, " dot"] = np.argsort(-abs(pairs[0] - pairs[1]))
+    ends = [pairs.min(), pairs.max()] if pairs.size else []
+    # Evenly by rank of error, so that the worst is always among them.
+    dots = pairs[:, shown[:: 1 + len(shown) // MOST_DOTS]]
+    marks = [Mark("dashed", ends, ends, "Exact", MUTED), Mark("dots", *dots, label, MODEL)]
+    return Plot(title, x_label, marks)
+
+
+def fitting(run: Run) -> Section | None:
+    plots = []
+    for part, title in PARTS.items():
+        train, held_out = (run.curve("fit", "update", f"{part}_{n}") for n in ("train", "held_out"))
+        if train.size:
+            marks = [Mark("line", *held_out, "Held out", ACCENT), Mark("line", *train, "Training")]
+            plots.append(Plot(f"{title}: squared error", "Updates", marks, log_y=True))
+    caption = (
+        "Both curves should fall. If the held-out one stays far above the other, the model needs "
+        "more data; if both still fall at the end, it needs more updates."
+    )
+    if run.records("round"):
+        caption += " A jump is new data arriving."
+    return Section("Fitting", figures=[Figure(caption, plots)]) if plots else None
