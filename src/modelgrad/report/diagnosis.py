@@ -1,0 +1,135 @@
+"""Which part of the model is weak, for when a controller falls short."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from modelgrad.models.accuracy import MOST_ROWS, held_out_rows
+from modelgrad.models.model import Model
+from modelgrad.models.trust import TOLERANCE
+from modelgrad.report.content import Badge, Section, Table, count, number
+from modelgrad.report.returns import forecasts
+from modelgrad.report.run import Run
+
+# The share of the rows, or of the rounds, that counts as the latest.
+LATEST = 0.25
+# About as far ahead as a controller's gradient looks.
+STEPS_AHEAD = 10
+# Raised this often in a step, a false end cuts most rollouts of an episode short.
+FALSE_ENDS = 0.02
+
+
+class Finding(NamedTuple):
+    part: str
+    # None where there is too little to judge by.
+    sound: bool | None
+    evidence: str
+    remedy: str
+
+
+BADGES = {
+    True: Badge("Sound", "good"),
+    False: Badge("Weak", "caution"),
+    None: Badge("Unknown", "plain"),
+}
+
+
+def diagnosis(run: Run) -> Section | None:
+    if run.model is None or run.policy is None or run.data.rewards is None:
+        return None
+    checks = (_states(run), _reward(run, run.model), _ends(run.model), _forecast(run))
+    findings = [finding for finding in checks if finding]
+    text = [finding.remedy for finding in findings if finding.sound is False] or [
+        "No part of the model was found weak. If the return falls short, the controller has not "
+        "yet found anything better: train for more steps, or imagine a longer horizon."
+    ]
+    rows = [(each.part, BADGES[each.sound], each.evidence) for each in findings]
+    return Section("Which part is weak", text, table=Table(("Part", "Finding", "Evidence"), rows))
+
+
+def _states(run: Run) -> Finding:
+    runs = run.free_runs
+    own = len(run.records("round")) > 1
+    latest = runs.rows >= (np.quantile(runs.rows, 1 - LATEST) if own else 0)
+    counted = runs.counted[:STEPS_AHEAD] & latest
+    errors = (runs.predicted - runs.real)[:STEPS_AHEAD][counted].astype(float)
+    error = float(np.sqrt((errors**2).mean()))
+    return Finding(
+        "State model",
+        error <= TOLERANCE,
+        f"Over {count(int(counted.any(1).sum()), 'step')} from "
+        f"{'the latest states that the controller visited' if own else 'the collected states'}, "
+        f"the held-out error is {_percent(error)} of the states' spread.",
+        "The state model is weak. Take more real steps; if that does not help, try a wider model, "
+        "or the kind rnn in case the observation hides part of the state.",
+    )
+
+
+def _reward(run: Run, model: Model) -> Finding:
+    if not model.reward_varies:
+        return Finding(
+            "Reward model",
+            model.terminates,
+            "Every step so far earned the same, so only the end of an episode tells good from bad."
+            + ("" if model.terminates else " No episode has ended that way."),
+            "The data holds nothing to learn from. Explore for more steps, or add a reward for "
+            "coming closer to the goal.",
+        )
+    real, predicted = run.reward_pairs
+    error = float(np.sqrt(((predicted - real) ** 2).mean()) / model.scaling.rewards.unit[0])
+    return Finding(
+        "Reward model",
+        error <= TOLERANCE,
+        f"The held-out error is {_percent(error)} of the reward's spread.",
+        "The reward model is weak. Rare or noisy rewards need more real steps, and so does one "
+        "that depends on something that the observation leaves out.",
+    )
+
+
+@torch.no_grad()
+def _ends(model: Model) -> Finding | None:
+    if not model.terminates:
+        return None
+    replay, members = model.replay(), model.architecture.members
+    rows = held_out_rows(replay, MOST_ROWS)
+    window = replay.window(rows, 0, 1)
+    chances = model.outcomes.end_chance(window.repeated(members).states[1:]).view(members, -1)
+    called = chances.numpy()[replay.holders[rows], np.arange(len(rows))] > 0.5
+    ended = window.ends[0, :, 0].numpy() > 0
+    found, false = int((called & ended).sum()), int((called & ~ended).sum())
+    sound = bool(found >= ended.sum() / 2 and false <= FALSE_ENDS * len(rows))
+    return Finding(
+        "Termination model",
+        sound if ended.any() or not sound else None,
+        f"It finds {found} of {count(int(ended.sum()), 'held-out end')}, and wrongly ends {false} "
+        f"of {count(int((~ended).sum()), 'other step')}.",
+        "The termination model is weak, so the controller is unsure where an episode ends. It "
+        "learns from real ends: take more steps.",
+    )
+
+
+def _forecast(run: Run) -> Finding:
+    tests, rounds = run.records("test", "imagined")[-1:], run.records("round", "imagined")
+    records = tests or rounds[int((1 - LATEST) * len(rounds)) :]
+    if not records or not forecasts(records).size:
+        return Finding("Imagined return", None, "No real test yet: run evaluate.", "")
+    real, imagined = forecasts(records).mean(1)
+    # A return near 0 is no yardstick, so the gap is also set against the range of those seen.
+    seen = run.data.returns if tests else forecasts(rounds)[0]
+    scale = max(abs(real), np.ptp(seen) / 2)
+    return Finding(
+        "Imagined return",
+        bool(abs(imagined - real) <= TOLERANCE * scale),
+        f"In {'the test' if tests else 'short stretches of the latest rounds'}, the model "
+        f"expected {number(imagined)} on average and the controller earned {number(real)}.",
+        "The model promises more than the real system gives: the controller is exploiting its "
+        "errors. Collect more steps with this controller, or imagine a shorter horizon."
+        if imagined > real
+        else "The model expects less than the real system gives, so it is inexact where this "
+        "controller goes. More steps with this controller would correct it.",
+    )
+
+
+def _percent(share: float) -> str:
+    return f"{number(100 * share)}%"
