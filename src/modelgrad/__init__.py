@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from modelgrad.errors import InputError
+from modelgrad.errors import InputError, SensorFault
 
 if TYPE_CHECKING:
     from modelgrad.agent import Agent as Agent
@@ -40,7 +40,7 @@ _HOMES = {
     "train": "training",
     "write": "data.tables.writing",
 }
-__all__ = ["InputError", *_HOMES]  # noqa: PLE0604
+__all__ = ["InputError", "SensorFault", *_HOMES]  # noqa: PLE0604
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,14 @@ class InputError(ValueError):
     """Something that the user gave is wrong. The message names the file, row, column or option."""
 
 
+class SensorFault(InputError):
+    """Too many bad observations in a row. Apply `action`, the safe one, and go on with `state`."""
+
+    def __init__(self, message: str, action: object = None, state: object = None) -> None:
+        super().__init__(message)
+        self.action, self.state = action, state
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names closest to a misspelt one."""
     names = {str(each).casefold(): str(each) for each in known}
