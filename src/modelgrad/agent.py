@@ -1,30 +1,22 @@
 """The thing that acts, saves and exports."""
 
-import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from jaxtyping import Float
-from torch import Tensor
-
-from modelgrad.compute.capture import Captured
 from modelgrad.controllers.critic import Critic
+from modelgrad.controllers.guard import Guarded
 from modelgrad.controllers.mpc import Planner
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.world import World
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Trajectories
-from modelgrad.envs.spaces import flatten_observations, is_batch, unflatten_actions
 from modelgrad.errors import InputError
+from modelgrad.export.predicting import Predictor, State
+from modelgrad.export.standalone import Standalone
 from modelgrad.models.model import Model
 from modelgrad.storage import PathLike
-
-# A captured step works in buffers of its own, so two threads must not share it.
-_ACTING = threading.Lock()
 
 
 @dataclass(eq=False, repr=False)
@@ -43,13 +35,17 @@ class Agent:
     def __repr__(self) -> str:
         return f"Agent(method={self.method!r}, steps={self.steps})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy sets up its own means of acting."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
     @property
     def method(self) -> str:
         return self.settings["method"]
 
     @property
     def steps(self) -> int:
-        """The real steps that it has learned from."""
+        """The real steps in its data."""
         return self.data.steps
 
     @cached_property
@@ -63,30 +59,23 @@ class Agent:
     def predict(
         self,
         observation: Any,
-        state: Float[np.ndarray, "row memory"] | None = None,
-        episode_start: np.ndarray | None = None,
+        state: State | None = None,
+        episode_start: Any = None,
         deterministic: bool = True,
-    ) -> tuple[Any, Float[np.ndarray, "row memory"] | None]:
-        """The action for one observation or a batch, and the `state` to pass to the next call."""
-        interface = self.data.signals.interface
-        assert interface
-        try:
-            batched = is_batch(interface.observation_space, observation)
-            flat = flatten_observations(interface.observation_space, observation)
-        except (ValueError, TypeError, KeyError, IndexError) as error:
-            raise InputError(f"The observation does not fit this agent: {error}.") from error
-        memory = np.zeros((len(flat), self.controller.memory_size), np.float32)
-        if state is not None:
-            memory[:] = state
-            if episode_start is not None:
-                memory[np.asarray(episode_start, bool).reshape(-1)] = 0
-        inputs = [self.scaling.states.standardize(flat), memory]
-        if not deterministic:
-            inputs.append(self._random.standard_normal((len(flat), self.policy.head.size), "f"))
-        with _ACTING:
-            action, memory = (t.numpy().copy() for t in self._act(*map(torch.from_numpy, inputs)))
-        actions = unflatten_actions(interface.action_space, self.scaling.actions.restore(action))
-        return actions if batched else actions[0, ...], memory if memory.size else None
+    ) -> tuple[Any, State | None]:
+        """The action for one observation or a batch, and the `state` to pass to the next call.
+
+        NaN or infinity never reaches the action or the state. Five such observations in a row
+        raise `SensorFault`.
+        """
+        return self._predictor.predict(observation, state, episode_start, deterministic)
+
+    def follow(self, observation: Any, applied: Any, state: State | None = None) -> State | None:
+        """The next `state`, when something else chose the action that was `applied`.
+
+        Call it in place of `predict` during manual operation, so that taking over causes no bump.
+        """
+        return self._predictor.follow(observation, applied, state)
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write a run folder, with its report, that `modelgrad.load` opens."""
@@ -94,16 +83,24 @@ class Agent:
 
         save(self, path, overwrite)
 
-    @cached_property
-    def _random(self) -> np.random.Generator:
-        return np.random.default_rng(self.settings["seed"])
+    def export(self, path: PathLike) -> None:
+        """Write the controller as ONNX, or as C with its header, by the file's ending."""
+        from modelgrad.export.c_source import write_c
+        from modelgrad.export.onnx_file import write_onnx
+
+        path = Path(path)
+        write = {".onnx": write_onnx, ".c": write_c}.get(path.suffix.lower())
+        if write is None:
+            raise InputError(f"Cannot export to {path}: the name must end in .onnx or .c.")
+        if self.controller is not self.policy:
+            raise InputError(
+                "An mpc agent searches its model at every step, so it has no fixed policy to "
+                "export. Train one in the same model, which takes no real step, and export that: "
+                "modelgrad.control(agent.model), or `modelgrad control RUN`."
+            )
+        write(Standalone(self._predictor.guarded), path)
 
     @cached_property
-    def _act(self) -> Captured:
-        return Captured(self._decide)
-
-    @torch.no_grad()
-    def _decide(
-        self, seen: Tensor, memory: Tensor, noise: Tensor | None = None
-    ) -> Sequence[Tensor]:
-        return self.controller(seen, memory, noise)[:2]
+    def _predictor(self) -> Predictor:
+        guarded = Guarded(self.controller, self.scaling, self.data.signals)
+        return Predictor(guarded, self.settings["seed"])

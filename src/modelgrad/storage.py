@@ -33,6 +33,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+
+
 def write_text(path: PathLike, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
@@ -47,6 +52,11 @@ def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
     contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.numpy.save(contiguous))
+
+
+def read_bytes(path: PathLike) -> bytes:
+    with _reading(path):
+        return Path(path).read_bytes()
 
 
 def read_json(path: PathLike) -> Any:

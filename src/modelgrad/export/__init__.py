@@ -1,0 +1,1 @@
+"""A controller where it runs: called from Python, or written out as ONNX or C."""
