@@ -50,7 +50,7 @@ def estimate(scores: Float[np.ndarray, "*point seed"]) -> Estimate:
     resampled = stats.bootstrap(
         [scores], middle, n_resamples=RESAMPLES, batch=100, axis=-1, method="percentile", rng=random
     )
-    return Estimate(mean, *resampled.confidence_interval)
+    return Estimate(mean, *np.asarray(resampled.confidence_interval))
 
 
 @dataclass(frozen=True, repr=False)
