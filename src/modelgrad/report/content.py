@@ -22,7 +22,7 @@ class Mark:
     A `band` lies between y[0] and y[1]. A `level` crosses the whole plot at one y, and has no x.
     """
 
-    kind: Literal["line", "dashed", "faint", "dots", "cross", "band", "level"]
+    kind: Literal["line", "broad", "dashed", "faint", "dots", "cross", "band", "level"]
     x: ArrayLike
     y: ArrayLike
     label: str = ""
@@ -52,6 +52,7 @@ class Figure:
 
     @property
     def key(self) -> list[Mark]:
+        """One mark for each label."""
         marks = (mark for plot in self.plots for mark in plot.marks if mark.label)
         return list({mark.label: mark for mark in marks}.values())
 
@@ -69,6 +70,11 @@ Cell = str | float | Badge | None
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+
+    @property
+    def wordy(self) -> bool:
+        """Whether rows end in sentences, which a narrow screen gives a line of their own."""
+        return any(isinstance(row[-1], str) and len(row[-1]) > 60 for row in self.rows)
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ def number(value: float | None) -> str:
     """Three significant digits, but never fewer than the whole part has."""
     if value is None or not np.isfinite(value):
         return "none"
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value + 0:.3g}"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:z.3g}"
 
 
 def count(amount: int, noun: str) -> str:

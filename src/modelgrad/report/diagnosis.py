@@ -18,6 +18,7 @@ LATEST = 0.25
 STEPS_AHEAD = 10
 # Raised this often in a step, a false end cuts most rollouts of an episode short.
 FALSE_ENDS = 0.02
+FEWEST_ENDS = 10
 
 
 class Finding(NamedTuple):
@@ -41,11 +42,12 @@ def diagnosis(run: Run) -> Section | None:
     checks = (_states(run), _reward(run, run.model), _ends(run.model), _forecast(run))
     findings = [finding for finding in checks if finding]
     text = [finding.remedy for finding in findings if finding.sound is False] or [
-        "No part of the model was found weak. If the return falls short, the controller has not "
-        "yet found anything better: train for more steps, or imagine a longer horizon."
+        "No part of the model was found weak, so look to the controller: train it for longer, "
+        "or let it imagine a longer horizon."
     ]
     rows = [(each.part, BADGES[each.sound], each.evidence) for each in findings]
-    return Section("Which part is weak", text, table=Table(("Part", "Finding", "Evidence"), rows))
+    table = Table(("Part", "Finding", "Evidence"), rows)
+    return Section("If the return falls short", text, table=table)
 
 
 def _states(run: Run) -> Finding:
@@ -98,12 +100,13 @@ def _ends(model: Model) -> Finding | None:
     called = chances.numpy()[replay.holders[rows], np.arange(len(rows))] > 0.5
     ended = window.ends[0, :, 0].numpy() > 0
     found, false = int((called & ended).sum()), int((called & ~ended).sum())
-    sound = bool(found >= ended.sum() / 2 and false <= FALSE_ENDS * len(rows))
+    sound = bool(found >= ended.sum() / 2) if ended.sum() >= FEWEST_ENDS else None
     return Finding(
         "Termination model",
-        sound if ended.any() or not sound else None,
+        false <= FALSE_ENDS * len(rows) and sound,
         f"It finds {found} of {count(int(ended.sum()), 'held-out end')}, and wrongly ends {false} "
-        f"of {count(int((~ended).sum()), 'other step')}.",
+        f"of {count(int((~ended).sum()), 'other step')}."
+        + (" That is too few ends to judge by." if sound is None else ""),
         "The termination model is weak, so the controller is unsure where an episode ends. It "
         "learns from real ends: take more steps.",
     )
@@ -117,12 +120,13 @@ def _forecast(run: Run) -> Finding:
     real, imagined = forecasts(records).mean(1)
     # A return near 0 is no yardstick, so the gap is also set against the range of those seen.
     seen = run.data.returns if tests else forecasts(rounds)[0]
-    scale = max(abs(real), np.ptp(seen) / 2)
+    allowed = TOLERANCE * max(abs(real), np.ptp(seen) / 2)
     return Finding(
         "Imagined return",
-        bool(abs(imagined - real) <= TOLERANCE * scale),
+        bool(abs(imagined - real) <= allowed),
         f"In {'the test' if tests else 'short stretches of the latest rounds'}, the model "
-        f"expected {number(imagined)} on average and the controller earned {number(real)}.",
+        f"expected {number(imagined)} on average and the controller earned {number(real)}. "
+        f"A gap of up to {number(allowed)} counts as sound.",
         "The model promises more than the real system gives: the controller is exploiting its "
         "errors. Collect more steps with this controller, or imagine a shorter horizon."
         if imagined > real
@@ -132,4 +136,4 @@ def _forecast(run: Run) -> Finding:
 
 
 def _percent(share: float) -> str:
-    return f"{number(100 * share)}%"
+    return "under 0.1%" if share < 0.001 else f"{number(round(100 * share, 1))}%"

@@ -1,6 +1,7 @@
 """Plots drawn with matplotlib in one style: as SVG for a page, or as a picture file."""
 
 import io
+import math
 import re
 import threading
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ LEFT, BOTTOM, RIGHT, TOP = 44, 20, 14, 14
 MOST_POINTS = 1200
 GREY = "#5b6675"
 STYLE = {
+    "axes.axisbelow": True,
     "axes.edgecolor": "#c5ccd6",
     "axes.formatter.limits": (-3, 6),
     "axes.grid": True,
@@ -36,7 +38,7 @@ STYLE = {
     "axes.titley": 1.06,
     "axes.xmargin": 0.02,
     "grid.color": "#eceff3",
-    "axes.axisbelow": True,
+    "legend.frameon": False,
     "lines.linewidth": 1.7,
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -44,9 +46,11 @@ STYLE = {
     "xtick.color": GREY,
     "ytick.color": GREY,
     "ytick.left": False,
+    "ytick.major.size": 1,
 }
 LINES: dict[str, dict] = {
     "line": {},
+    "broad": {"linewidth": 4, "solid_capstyle": "round"},
     "dashed": {"linestyle": (0, (3, 2)), "linewidth": 1.4},
     "faint": {"linewidth": 1, "alpha": 0.55},
     "dots": {"linestyle": "", "marker": "o", "markeredgewidth": 0},
@@ -70,19 +74,20 @@ def svg(plot: Plot, name: str) -> str:
     return re.sub(r'(?<=<g) id="\w[\w.]*"|(?<=\n) +', "", inside)
 
 
-def write_picture(path: storage.PathLike, figure: Figure, across: int = 2) -> None:
-    """A figure with its titles and key, as PNG, SVG or PDF by the file's ending."""
-    across = min(across, len(figure.plots))
-    down = -(-len(figure.plots) // across)
+def write_picture(path: storage.PathLike, *figures: Figure, across: int = 2) -> None:
+    """Figures with their titles and key, as PNG, SVG or PDF by the file's ending."""
+    plots = [plot for figure in figures for plot in figure.plots]
+    across = min(across, len(plots))
+    down = math.ceil(len(plots) / across)
+    key: dict[str, Artist] = {}
     with _styled({"svg.hashsalt": "picture"}), storage.replacing(path) as scratch:
         size = (across * WIDTH / 72, (down * (HEIGHT + 30) + 25) / 72)
-        canvas, key = matplotlib.figure.Figure(size, layout="constrained"), {}
-        for place, plot in enumerate(figure.plots, 1):
+        canvas = matplotlib.figure.Figure(size, layout="constrained")
+        for place, plot in enumerate(plots, 1):
             axes = canvas.add_subplot(down, across, place, title=plot.title, xlabel=plot.x_label)
             key |= _draw(plot, axes)
         if key:
-            columns = 3 * across
-            canvas.legend(key.values(), key, loc="outside lower left", ncols=columns, frameon=False)
+            canvas.legend([*key.values()], [*key], loc="outside lower left", ncols=2 * across + 1)
         canvas.savefig(scratch, dpi=130)
 
 

@@ -1,14 +1,12 @@
 """The words around the plots: the heading, the verdict, notes on the data, and the settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from modelgrad.report.content import Badge, Cell, Section, Table, count
+from modelgrad.report.content import Badge, Cell, Section, Table, count, number
 from modelgrad.report.run import Run
 
-MOST_NAMES, MOST_NOTES, LONGEST_VALUE = 6, 30, 300
+NAMES_IN_TITLE, MOST_NAMES, MOST_NOTES = 3, 30, 30
 
 
 def heading(run: Run) -> tuple[str, str]:
@@ -17,28 +15,28 @@ def heading(run: Run) -> tuple[str, str]:
     if signals.interface:
         title = signals.interface.id or "Your environment"
     else:
-        title = f"{_listed(signals.actions)} → {_listed(signals.states)}"
+        title = " → ".join(_listed(n, NAMES_IN_TITLE) for n in (signals.actions, signals.states))
     parts = [f"a model ({run.model.kind})"] if run.model else []
     parts += [f"a controller ({run.settings.get('method')})"] if run.policy else []
-    columns = f"{count(len(signals.states), 'state')} and {count(len(signals.actions), 'action')}"
-    return title, f"{' and '.join(parts).capitalize()} for a system of {columns}."
+    source = "steps in the environment" if signals.interface else "logged data"
+    return title, f"{' and '.join(parts).capitalize()}, learned from {source}."
 
 
 def verdict(run: Run) -> Section:
     facts: dict[str, Cell] = {"Real steps": run.data.steps, "Episodes": len(run.data.lengths)}
     if run.data.signals.dt:
         facts["One step"] = f"{run.data.signals.dt:.4g} s"
-    if tests := run.records("test", "real"):
-        facts["Tested return"] = np.mean(tests[-1]["real"])
+    if run.tested_return is not None:
+        facts["Tested return"] = run.tested_return
     elif rounds := run.records("round", "return"):
-        facts["Last return in training"] = rounds[-1]["return"]
+        facts["Last return"] = rounds[-1]["return"]
     if rounds := run.records("round", "seconds"):
-        facts["Seconds of training"] = sum(each["seconds"] for each in rounds)
+        facts["Training time"] = f"{number(sum(each['seconds'] for each in rounds))} s"
     if run.model is None:
         text = "This controller was learned on the real environment alone, with no model to judge."
         return Section("Summary", [text], facts=facts)
     trust = run.model.trust
-    facts = {"Predictions hold for": f"{trust.holds_for} of {trust.tried_for} steps", **facts}
+    facts = {"Steps it holds for": f"{trust.holds_for} of {trust.tried_for}", **facts}
     badge = Badge(trust.verdict.capitalize(), trust.verdict)
     return Section("How far to trust the model", trust.reasons, facts=facts, badge=badge)
 
@@ -53,7 +51,9 @@ def notes(run: Run) -> Section | None:
 def settings(run: Run) -> Section:
     signals = run.data.signals
     columns = {role: getattr(signals, role) for role in ("states", "actions", "disturbances")}
-    rows = [("Data", ", ".join(f"{role}: {_listed(n)}" for role, n in columns.items() if n))]
+    rows = [(role.capitalize(), _listed(names)) for role, names in columns.items() if names]
+    if signals.interface and signals.interface.kwargs:
+        rows.append(("Environment", _assignments(signals.interface.kwargs)))
     if run.model:
         rows.append(("Model", _assignments(vars(run.model.architecture))))
     if run.model and run.model.settings and run.policy:
@@ -62,11 +62,11 @@ def settings(run: Run) -> Section:
     return Section("Settings", table=Table(("Part", "Settings"), rows))
 
 
-def _assignments(values: Any) -> str:
-    given = {name: repr(value) for name, value in values.items() if value is not None}
-    return ", ".join(f"{name}={value[:LONGEST_VALUE]}" for name, value in given.items())
+def _assignments(values: Mapping[str, Any]) -> str:
+    given = {name: value for name, value in values.items() if value is not None}
+    return ", ".join(f"{name}={value!r}" for name, value in given.items())
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
-    return ", ".join(names[:MOST_NAMES]) + more
+def _listed(names: Sequence[str], most: int = MOST_NAMES) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

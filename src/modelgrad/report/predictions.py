@@ -1,17 +1,17 @@
 """How well the model predicts data that it did not learn from."""
 
+import math
+
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from modelgrad.models.accuracy import FreeRuns, linear_runs
 from modelgrad.models.trust import TOLERANCE
 from modelgrad.report.content import (
     ACCENT,
-    MODEL,
     MOST_PLOTS,
     MUTED,
     OTHER,
-    REAL,
     Figure,
     Mark,
     Plot,
@@ -49,7 +49,7 @@ def trajectories(run: Run) -> Section | None:
             names[column],
             f"Held-out runs of up to {lengths.max()} steps",
             [
-                Mark("line", x, real[column], "Real", REAL),
+                Mark("broad", x, real[column], "Real", MUTED),
                 Mark("line", x, predicted[column], "Predicted"),
                 Mark("band", x, (low[column], high[column]), "Range of the ensemble"),
             ],
@@ -70,12 +70,12 @@ def trajectories(run: Run) -> Section | None:
 def _examples(runs: FreeRuns) -> dict[str, int]:
     """The best, the median and the worst of the long runs that do not overlap."""
     lengths = runs.counted.sum(0)
-    squares = np.where(runs.counted, ((runs.predicted - runs.real) ** 2).mean(-1), 0)
+    misses = np.where(runs.counted, abs(runs.predicted - runs.real).mean(-1), 0).sum(0) / lengths
     apart: list[int] = []
-    for index in np.flatnonzero(lengths >= lengths.max() / 2):
+    for index in np.flatnonzero(lengths >= lengths.max() / 2).tolist():
         if not apart or runs.rows[index] >= runs.rows[apart[-1]] + lengths[apart[-1]]:
             apart.append(index)
-    ranked = sorted(apart, key=lambda index: np.nan_to_num(squares[:, index], nan=np.inf).mean())
+    ranked = [apart[place] for place in np.argsort(misses[apart])]
     if len(ranked) < 3:
         return {f"run {place}": index for place, index in enumerate(apart, 1)}
     return {"best": ranked[0], "median": ranked[len(ranked) // 2], "worst": ranked[-1]}
@@ -87,7 +87,7 @@ def errors(run: Run) -> Section | None:
     figures = [_error_by_horizon(run)]
     if run.model.reward_varies:
         pairs = run.reward_pairs
-        plot = agreement("Predicted reward", "Real reward", finite(pairs), "Held-out step")
+        plot = agreement("Predicted reward", "Real reward", finite(pairs), "Held-out steps")
         caption = (
             "The closer the dots lie to the line, the better the reward model. Dots above it are "
             "steps that the model overrates, and a controller will seek those out."
@@ -112,19 +112,23 @@ def _error_by_horizon(run: Run) -> Figure:
     ]
     plot = Plot("State error, % of the state's spread", "Steps ahead", marks, log_y=True)
     return Figure(
-        "The root-mean-square error of held-out runs, over all states. A prediction holds while "
-        "it stays under the tolerance, and a useful model stays under both dashed lines.",
+        "The root-mean-square error of held-out runs, beside two simple predictors; few runs reach "
+        "the far end. A prediction holds while it stays under the tolerance.",
         [plot],
     )
 
 
 def agreement(title: str, x_label: str, pairs: Float[np.ndarray, "2 pair"], label: str) -> Plot:
     """Dots that lie on the diagonal where a prediction is right."""
-    shown: Int[np.ndarray, " dot"] = np.argsort(-abs(pairs[0] - pairs[1]))
-    ends = [pairs.min(), pairs.max()] if pairs.size else []
-    # Evenly by rank of error, so that the worst is always among them.
-    dots = pairs[:, shown[:: 1 + len(shown) // MOST_DOTS]]
-    marks = [Mark("dashed", ends, ends, "Exact", MUTED), Mark("dots", *dots, label, MODEL)]
+    # The line reaches past the dots, so that rounding noise never fills the plot.
+    ends = np.percentile(pairs, [0, 100]) if pairs.size else np.zeros(2)
+    ends += 0.02 * abs(ends).min() * np.array([-1, 1])
+    # Evenly by rank of error, so that the worst is always among those shown.
+    ranked = np.argsort(-abs(pairs[0] - pairs[1]))
+    real, predicted = pairs[:, ranked[:: math.ceil(len(ranked) / MOST_DOTS) or 1]]
+    if len(real) < len(ranked):
+        label += f" ({len(real)} of {len(ranked):,})"
+    marks = [Mark("dashed", ends, ends, "Exact", MUTED), Mark("dots", real, predicted, label)]
     return Plot(title, x_label, marks)
 
 
@@ -133,7 +137,10 @@ def fitting(run: Run) -> Section | None:
     for part, title in PARTS.items():
         train, held_out = (run.curve("fit", "update", f"{part}_{n}") for n in ("train", "held_out"))
         if train.size:
-            marks = [Mark("line", *held_out, "Held out", ACCENT), Mark("line", *train, "Training")]
+            marks = [
+                Mark("line", train[0], train[1], "Training"),
+                Mark("line", held_out[0], held_out[1], "Held out", ACCENT),
+            ]
             plots.append(Plot(f"{title}: squared error", "Updates", marks, log_y=True))
     caption = (
         "Both curves should fall. If the held-out one stays far above the other, the model needs "

@@ -11,16 +11,18 @@ from modelgrad.report.run import Record, Run, finite
 
 
 def returns(run: Run) -> Section | None:
-    figures = [_learning_curve(run), _imagined_learning(run)]
+    figures = [_learning_curve(run), _reward_by_round(run), _imagined_learning(run)]
     if rounds := run.records("round", "imagined"):
-        plot = agreement("Imagined return in training", "Real return", forecasts(rounds), "Stretch")
+        plot = agreement(
+            "Imagined return in training", "Real return", forecasts(rounds), "Stretches"
+        )
         caption = (
             "What each round's model expected of short stretches of the next round, before it saw "
             "them. Dots above the line are promises that the real system did not keep."
         )
         figures.append(Figure(caption, [plot]))
     if tests := run.records("test", "imagined")[-1:]:
-        plot = agreement("Imagined return in the test", "Real return", forecasts(tests), "Episode")
+        plot = agreement("Imagined return in the test", "Real return", forecasts(tests), "Episodes")
         caption = (
             "Each tested episode, imagined whole from its first state. Near the line, the model "
             "knows what this controller really earns."
@@ -35,19 +37,36 @@ def forecasts(records: Sequence[Record]) -> Float[np.ndarray, "real_or_imagined 
 
 
 def _learning_curve(run: Run) -> Figure | None:
-    curve = run.curve("round", "steps", "return")
-    if not curve.size:
+    steps, earned = run.curve("round", "steps", "return")
+    if not len(steps):
         return None
-    marks = [Mark("line", *curve, "In training", REAL)]
-    if curve.shape[1] <= 30:
-        marks.append(Mark("dots", *curve, colour=REAL))
-    if tests := run.records("test", "real"):
-        marks.append(Mark("cross", [run.data.steps], [np.mean(tests[-1]["real"])], "Test", ACCENT))
+    marks = _dotted_line(steps, earned, "In training")
+    if run.tested_return is not None:
+        marks.append(Mark("cross", [run.data.steps], [run.tested_return], "Test", ACCENT))
     return Figure(
-        "The mean return of the episodes that ended in each round. They include exploration, so "
-        "the finished controller usually does better.",
+        "The mean return of the episodes that ended in each round. These include exploration, "
+        "which a test leaves out.",
         [Plot("Real return", "Real steps", marks)],
     )
+
+
+def _reward_by_round(run: Run) -> Figure | None:
+    ends = np.unique([0, *(each["steps"] for each in run.records("round"))])
+    if len(ends) < 3 or not (run.model and run.model.reward_varies):
+        return None
+    assert run.data.rewards is not None
+    totals = np.append(0, run.data.rewards[run.data.step_rows].cumsum())
+    means = np.diff(totals[ends]) / np.diff(ends)
+    return Figure(
+        "The mean reward of each round's steps. It shows progress before an episode ends, and "
+        "may dip where a new one begins.",
+        [Plot("Real reward per step", "Real steps", _dotted_line(ends[1:], means, "In training"))],
+    )
+
+
+def _dotted_line(x: np.ndarray, y: np.ndarray, label: str) -> list[Mark]:
+    line = Mark("line", x, y, label, REAL)
+    return [line, Mark("dots", x, y, colour=REAL)] if len(x) <= 30 else [line]
 
 
 def _imagined_learning(run: Run) -> Figure | None:
@@ -57,5 +76,5 @@ def _imagined_learning(run: Run) -> Figure | None:
     return Figure(
         "What the controller earns inside the model as it learns. If this still climbs at the "
         "end, more updates would help.",
-        [Plot("Imagined reward", "Updates", [Mark("line", *curve)])],
+        [Plot("Imagined reward, in standard units", "Updates", [Mark("line", *curve)])],
     )

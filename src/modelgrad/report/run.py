@@ -38,6 +38,12 @@ class Run:
         pairs = np.array([(each[x], each[y]) for each in self.records(stage, y)], float)
         return finite(pairs.reshape(-1, 2).T)
 
+    @property
+    def tested_return(self) -> float | None:
+        """The mean return of the latest test in the real environment."""
+        tests = self.records("test", "real")
+        return float(np.array(tests[-1]["real"], float).mean()) if tests else None
+
     @cached_property
     def free_runs(self) -> accuracy.FreeRuns:
         assert self.model
