@@ -31,6 +31,8 @@ class Agent:
     # The settings that made it, and a record of each round of learning and each real test.
     settings: dict[str, Any]
     metrics: list[dict[str, Any]] = field(default_factory=list)
+    # False for a run that was stopped before its first round of learning ended.
+    trained: bool = True
 
     def __repr__(self) -> str:
         return f"Agent(method={self.method!r}, steps={self.steps})"
@@ -92,6 +94,8 @@ class Agent:
         write = {".onnx": write_onnx, ".c": write_c}.get(path.suffix.lower())
         if write is None:
             raise InputError(f"Cannot export to {path}: the name must end in .onnx or .c.")
+        if not self.trained:
+            raise InputError("This run has not learned a controller yet. Resume it first.")
         if self.controller is not self.policy:
             raise InputError(
                 "An mpc agent searches its model at every step, so it has no fixed policy to "

@@ -16,11 +16,32 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def scratch_for(path: Path) -> Path:
+    """A hidden neighbour with the same ending."""
+    return path.with_name(f".partial-{os.getpid()}-{path.name}")
+
+
+@contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path with the same ending, and move it onto `path` if all goes well."""
     path = Path(path)
-    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
-    try:
+    scratch = scratch_for(path)
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
@@ -29,8 +50,6 @@ def replacing(path: PathLike) -> Iterator[Path]:
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:
@@ -39,41 +58,36 @@ def write_bytes(path: PathLike, content: bytes) -> None:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    write_bytes(path, text.encode())
 
 
 def write_json(path: PathLike, content: Any) -> None:
-    """NumPy arrays and numbers are written as lists and plain numbers."""
-    write_text(path, json.dumps(content, indent=1, default=lambda value: value.tolist()))
-
-
-def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
-    contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
-    with replacing(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(contiguous))
+    write_text(path, to_json(content, indent=1))
 
 
 def read_bytes(path: PathLike) -> bytes:
-    with _reading(path):
+    with reading(path):
         return Path(path).read_bytes()
 
 
 def read_json(path: PathLike) -> Any:
-    with _reading(path):
-        return json.loads(Path(path).read_bytes())
-
-
-def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
-    with _reading(path):
-        return safetensors.numpy.load(Path(path).read_bytes())
-
-
-@contextmanager
-def _reading(path: PathLike) -> Iterator[None]:
+    content = read_bytes(path)
     try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, safetensors.SafetensorError) as error:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or cut off: {error}") from error
+
+
+def to_json(content: Any, indent: int | None = None) -> str:
+    """NumPy arrays and numbers become lists and plain numbers."""
+    return json.dumps(content, indent=indent, default=_plain)
+
+
+def to_safetensors(arrays: Mapping[str, np.ndarray]) -> bytes:
+    return safetensors.numpy.save({name: np.asarray(a, order="C") for name, a in arrays.items()})
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    return value.tolist()

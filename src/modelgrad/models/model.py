@@ -18,6 +18,7 @@ from modelgrad.models.recurrent import Recurrent
 from modelgrad.storage import PathLike
 
 if TYPE_CHECKING:
+    from modelgrad.models.environment import ModelEnv, Reward
     from modelgrad.models.trust import Trust
 
 
@@ -67,6 +68,13 @@ class Model(nn.Module):
         from modelgrad.runs import save
 
         save(self, path, overwrite)
+
+    def as_env(self, reward: "Reward | None" = None, max_steps: int | None = None) -> "ModelEnv":
+        """This model as a Gymnasium environment. `reward(obs, action, next_obs)` replaces the
+        learned reward, which is 0 for a log that has none."""
+        from modelgrad.models.environment import ModelEnv
+
+        return ModelEnv(self, reward, max_steps)
 
     def snapshot(self, device: torch.device | str = "cpu") -> Self:
         """A copy that further learning leaves alone. What learning never edits is shared."""

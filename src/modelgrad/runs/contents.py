@@ -1,0 +1,151 @@
+"""An agent or a model as a description in JSON and a set of arrays, and back.
+
+A change that older folders do not fit needs a new `FORMAT`, and `decode` must go on reading them.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from modelgrad import storage
+from modelgrad.agent import Agent
+from modelgrad.controllers.critic import Critic
+from modelgrad.controllers.policy import NetworkPolicy
+from modelgrad.controllers.rig.regulator import Regulator
+from modelgrad.data.scaling import Scaling
+from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.errors import InputError
+from modelgrad.models.dynamics import Architecture
+from modelgrad.models.model import Model
+from modelgrad.settings import MethodSettings
+
+FORMAT = 1
+POLICIES = {each.__name__: each for each in (NetworkPolicy, Regulator)}
+
+Made = Agent | Model
+Arrays = dict[str, np.ndarray]
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def parts(made: Made) -> tuple[Agent | None, Model | None]:
+    return (made, made.model) if isinstance(made, Agent) else (None, made)
+
+
+def encode(made: Made) -> tuple[dict[str, Any], Arrays]:
+    agent, model = parts(made)
+    signals = made.data.signals
+    if signals.interface and not _is_json(signals.interface.kwargs):
+        # Such an environment cannot be made again, so it counts as one given as an object.
+        signals = replace(signals, interface=replace(signals.interface, id=None, kwargs={}))
+    description = {"format": FORMAT, "signals": signals.to_json(), "notes": made.data.notes}
+    groups = {"data": made.data.arrays(), "scaling": made.scaling.arrays(), **_learned(made)}
+    if model:
+        description["model"] = {"architecture": vars(model.architecture), **_settings(model)}
+        if model.data.steps != made.data.steps:
+            groups["fitted"] = model.data.arrays()
+    if agent:
+        description["agent"] = {
+            "trained": agent.trained,
+            "policy": {"type": type(agent.policy).__name__, **agent.policy.shape},
+            "critic": agent.critic and agent.critic.shape,
+            **_settings(agent),
+        }
+    arrays = {f"{group}.{name}": a for group, part in groups.items() for name, a in part.items()}
+    for name, array in arrays.items():
+        if np.isnan(array).any():
+            raise InputError(f"Learning has diverged ({name} holds NaN), so it is not saved.")
+    metrics = storage.to_json([each.metrics if each else [] for each in (model, agent)])
+    return description, {**arrays, "metrics": np.frombuffer(metrics.encode(), np.uint8)}
+
+
+def decode(description: Mapping[str, Any], arrays: Arrays) -> Made:
+    """Only the classes named in this file are built. Raises whatever a misfit leads to."""
+
+    def group(prefix: str) -> dict[str, Any]:
+        named = ((name.partition("."), array) for name, array in arrays.items())
+        return {rest: array for (first, _, rest), array in named if first == prefix}
+
+    def filled(module: Module, prefix: str) -> Module:
+        module.load_state_dict({name: torch.tensor(a) for name, a in group(prefix).items()})
+        return module
+
+    signals, generator = Signals.from_json(description["signals"]), torch.Generator()
+    notes = tuple(description["notes"])
+    data = Trajectories(signals, **{"rewards": None, **group("data")}, notes=notes)
+    _check_columns(data)
+    scaling, model = Scaling.from_arrays(group("scaling")), None
+    model_metrics, metrics = json.loads(arrays["metrics"].tobytes())
+    if group("model"):
+        saved = description["model"]
+        fitted = replace(data, **group("fitted")) if group("fitted") else data
+        model = filled(Model(fitted, Architecture(**saved["architecture"]), generator), "model")
+        model.scaling, model.settings = scaling, dict(saved["settings"])
+        model.metrics = model_metrics
+        if not group("policy"):
+            return model
+    saved = description["agent"]
+    shape, settings = dict(saved["policy"]), saved["settings"]
+    MethodSettings.of({name: settings[name] for name in ("method", "seed")})
+    policy = filled(POLICIES[shape.pop("type")](signals, generator, **shape), "policy")
+    critic = filled(Critic(generator, **saved["critic"]), "critic") if group("critic") else None
+    return Agent(policy, scaling, data, model, critic, settings, metrics, saved["trained"])
+
+
+def begins(data: Trajectories, start: Trajectories) -> bool:
+    """Whether `data` is `start`, or `start` with further steps and episodes."""
+    count = len(start.lengths)
+    if count > len(data.lengths) or (start.lengths > data.lengths[:count]).any():
+        return False
+    shifts = np.repeat(data.first_rows[:count] - start.first_rows, start.lengths)
+    return np.array_equal(data.states[np.arange(len(shifts)) + shifts], start.states)
+
+
+def supersedes(new: Made, old: Made) -> bool:
+    """Whether `old` has learned something that `new` does not hold."""
+    if isinstance(old, Agent) and not old.trained:
+        return False
+    kept = _learned(new)
+    return not all(
+        np.array_equal(array, kept.get(group, {}).get(name, ()))
+        for group, weights in _learned(old).items()
+        for name, array in weights.items()
+    )
+
+
+def _learned(made: Made) -> dict[str, Arrays]:
+    agent, model = parts(made)
+    modules = {
+        "model": model,
+        **({"policy": agent.policy, "critic": agent.critic} if agent else {}),
+    }
+    return {
+        group: {name: tensor.cpu().numpy() for name, tensor in module.state_dict().items()}
+        for group, module in modules.items()
+        if module
+    }
+
+
+def _settings(made: Made) -> dict[str, Any]:
+    return {"settings": {name: value for name, value in made.settings.items() if _is_json(value)}}
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        storage.to_json(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _check_columns(data: Trajectories) -> None:
+    signals = data.signals
+    for named in (signals, Signals.of(signals.interface) if signals.interface else signals):
+        for role in ("states", "actions", "disturbances"):
+            names, held = getattr(named, role), getattr(data, role).shape[1]
+            if len(names) != held:
+                raise ValueError(f"it describes {len(names)} {role}, and the data has {held}")

@@ -1,0 +1,174 @@
+"""A run folder while `train` writes to it: starting, going on from earlier, and checkpoints."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from modelgrad import storage
+from modelgrad.agent import Agent
+from modelgrad.controllers.policy import NetworkPolicy
+from modelgrad.data.journal import Journal
+from modelgrad.data.scaling import Scale, Scaling
+from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.envs.interface import Environment
+from modelgrad.envs.spaces import action_bounds, space_to_json
+from modelgrad.errors import InputError
+from modelgrad.runs import HOMES
+from modelgrad.runs.contents import Made
+from modelgrad.runs.folder import RunFolder
+from modelgrad.settings import TrainSettings
+from modelgrad.storage import PathLike
+
+# What the saved networks were built for.
+FIXED = ("method", "kind", "members", "width", "critic")
+# The share of the time that checkpoints may take. The steps themselves never wait for one.
+CHECKPOINT_SHARE = 0.03
+
+
+class LiveRun(RunFolder):
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path)
+        self._saved: Made | None = None
+        # The saved agent, if `train` made it; and the last round's, if no checkpoint has it yet.
+        self._resumed: Agent | None = None
+        self._unsaved: Agent | None = None
+        self._due = 0.0
+        self._undo: Callable[[], None] | None = None
+
+    def __exit__(self, *raised: object) -> None:
+        try:
+            if self._undo:
+                self._undo()
+            if self._unsaved:
+                with suppress(InputError):  # the error that ended the run matters more
+                    self.commit(self._unsaved)
+        finally:
+            super().__exit__(*raised)
+
+    def recall(self, env: Environment, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Open the run to be resumed, if there is one. Its settings fill in those not given."""
+        self._saved = saved = self.open() if self.holds_run else None
+        if not (isinstance(saved, Agent) and "steps" in saved.settings):
+            return dict(given)
+        self._resumed, earlier = saved, saved.settings
+        for name in FIXED:
+            if name in given and given[name] != earlier.get(name):
+                raise InputError(
+                    f"{self.path} was trained with {name}={earlier.get(name)!r}, and cannot go on "
+                    f"with {given[name]!r}. Leave {name} out, or choose another folder."
+                )
+        names = {each.name for each in fields(TrainSettings)} - {"device"}
+        names -= set() if isinstance(env, str) else {"env_kwargs"}
+        return {name: earlier[name] for name in names & earlier.keys()} | dict(given)
+
+    def begin(
+        self, signals: Signals, settings: TrainSettings, overwrite: bool
+    ) -> tuple[Journal, Agent | None]:
+        """The journal that the steps go to, and the agent to go on from, if there is one."""
+        if self._saved is None:
+            return self._start(signals, settings, overwrite), None
+        self._check_environment(self._saved.data.signals, signals)
+        journal = self._whole_journal(signals, self._saved.data)
+        if self._resumed:
+            agent = replace(self._resumed, settings=vars(settings))
+        else:
+            self.set_aside(self._saved)
+            agent = _untrained(journal.data(), settings)
+        self.commit(agent)
+        return journal, agent if agent.trained else None
+
+    def offer(self, agent: Agent) -> None:
+        """Make a checkpoint of a round, unless the last one was too recent for what it cost."""
+        self._unsaved, started = agent, time.monotonic()
+        if started >= self._due:
+            self.commit(agent)
+            self._unsaved = None
+            self._due = started + (time.monotonic() - started) / CHECKPOINT_SHARE
+
+    def finish(self, agent: Agent) -> None:
+        self._due = 0.0
+        if self._unsaved:
+            self.offer(agent)
+        self.report(agent)
+        HOMES[agent] = self.path.resolve()
+
+    def _start(self, signals: Signals, settings: TrainSettings, overwrite: bool) -> Journal:
+        """Until its first step has worked, a new run leaves no trace and harms no old one."""
+        agent = _untrained(Journal(signals).data(), settings)
+        existed, replacing = self.path.exists(), overwrite and self.holds_run
+        if replacing:
+            self.lock()
+            path = storage.scratch_for(self.journal)
+            path.unlink(missing_ok=True)
+            self._undo = lambda: path.unlink(missing_ok=True)
+        else:
+            self.create(agent, overwrite)
+            path, self._undo = self.journal, lambda: self.discard(folder_too=not existed)
+
+        def started() -> None:
+            if replacing:
+                self.commit(agent, anew=True)
+                journal.path = path.replace(self.journal)
+            self._undo = None
+
+        journal = _NewJournal(signals, path, started)
+        return journal
+
+    def _whole_journal(self, signals: Signals, data: Trajectories) -> Journal:
+        """The journal, written again if it lacks steps, as in a folder that `save` made."""
+        if (journal := Journal(signals, self.journal)).steps >= data.steps:
+            return journal
+        assert data.rewards is not None
+        with storage.replacing(self.journal) as scratch:
+            scratch.unlink(missing_ok=True)
+            journal = Journal(signals, scratch)
+            for rows, ended in zip(data.episodes(), data.terminated, strict=True):
+                episode = journal.reset(data.states[rows.start])
+                for row in range(rows.start, rows.stop - 1):
+                    step = data.actions[row], data.rewards[row], data.states[row + 1]
+                    journal.step(episode, *step, ended and row == rows.stop - 2)
+        journal.path = self.journal
+        return journal
+
+    def _check_environment(self, saved: Signals, signals: Signals) -> None:
+        old, new = saved.interface, signals.interface
+        assert new
+        if old is None:
+            raise InputError(f"{self.path} was made from a log, so train cannot go on with it.")
+        for role in ("observation_space", "action_space"):
+            before, now = getattr(old, role), getattr(new, role)
+            if space_to_json(before) != space_to_json(now):
+                raise InputError(
+                    f"{self.path} has the {role.replace('_', ' ')} {before}, and this environment "
+                    f"has {now}. Resume with the same environment, or choose another folder."
+                )
+        if old.id and new.id and old.id.split(":")[-1] != new.id.split(":")[-1]:
+            raise InputError(f"{self.path} is a run on {old.id!r}, not on {new.id!r}.")
+
+
+class _NewJournal(Journal):
+    def __init__(self, signals: Signals, path: Path, started: Callable[[], None]) -> None:
+        super().__init__(signals, path)
+        self._started = started
+
+    def step(self, *step: Any, **named: Any) -> None:
+        super().step(*step, **named)
+        if self.steps == 1:
+            self._started()
+
+
+def _untrained(data: Trajectories, settings: TrainSettings) -> Agent:
+    """What a folder holds until the first round ends. It only ever gives the safe action."""
+    signals = data.signals
+    assert signals.interface
+    policy = NetworkPolicy(signals, torch.Generator(), hidden=[])
+    states, nothing, rewards = (Scale(*np.zeros((2, n))) for n in (len(signals.states), 0, 1))
+    actions = Scale.between(*action_bounds(signals.interface.action_space))
+    scaling = Scaling(states, actions, nothing, rewards)
+    return Agent(policy, scaling, data, None, None, vars(settings), trained=False)
