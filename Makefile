@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --constraint requirements.txt --e
 
 # A run that is already there is resumed, never replaced.
 run: .venv/.installed
-	$(BIN)/modelgrad train Pendulum-v1 --steps 600 --out runs/pendulum $(if $(wildcard runs/pendulum),--resume)
+	$(BIN)/modelgrad train Pendulum-v1 --steps 600 --out runs/pendulum --resume
 	$(BIN)/modelgrad evaluate runs/pendulum
 
 test: .venv/.installed-dev

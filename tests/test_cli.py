@@ -144,7 +144,6 @@ def test_bad_input_gets_one_message(line, said):
         "collect Unknown-v0 --steps 100 --out taken/policy.h",
         "excite --out taken/policy.h",
         "fit missing.csv --out taken",
-        "fit missing.csv --out taken/policy.h",
         "simulate missing missing.csv --out taken/policy.h",
         "evaluate missing --video taken/policy.h",
         "export missing taken/policy.c",
@@ -155,6 +154,14 @@ def test_what_exists_is_refused_before_anything_else(line):
     Path("taken/policy.h").write_text("mine")
     assert "already exists" in refusal(line)
     assert [path.read_text() for path in Path("taken").iterdir()] == ["mine"]
+
+
+def test_a_place_that_cannot_take_the_result_is_refused_before_anything_else():
+    Path("file").touch()
+    Path("folder.csv").mkdir()
+    assert "is a file" in refusal("fit missing.csv --out file --overwrite")
+    assert "Cannot write" in refusal("fit missing.csv --out file/runs/rig")
+    assert "is a folder" in refusal("collect Unknown-v0 --out folder.csv --overwrite")
 
 
 def test_each_command_names_the_next_and_gives_what_the_calls_give():
@@ -205,13 +212,14 @@ def test_excite_writes_the_signal():
     assert pd.read_csv("signal.csv").to_numpy() == pytest.approx(pd.DataFrame(expected).to_numpy())
 
 
-def test_control_keeps_what_train_made_unless_asked():
+def test_no_command_loses_what_train_made():
     run(f"train {POINT} --steps 50 --out trained")
     before = mg.load("trained").predict(np.zeros(4))[0]
-    assert "--overwrite" in refusal("control trained --updates 5")
+    assert "--resume" in refusal(f"train {POINT} --steps 50 --out trained")
     run("control trained --updates 5 --out other")
     assert (mg.load("trained").predict(np.zeros(4))[0] == before).all()
-    assert "replaces" in run("control trained --updates 5 --overwrite").stdout
+    kept = re.search(r"kept in (.*)\.", run("control trained --updates 5").stdout)[1]
+    assert (mg.load(kept).predict(np.zeros(4))[0] == before).all()
 
 
 STALLS_ONCE = """

@@ -147,13 +147,10 @@ def _plans(env: str, settings: CompareSettings) -> list[Plan]:
 
 def _scores_folder(out: Path, overwrite: bool) -> Path:
     scores = out / "scores"
-    taken = out.is_dir() and any(out.iterdir()) and not scores.is_dir()
-    if taken and not overwrite:
-        raise InputError(f"{out} already exists, and holds no comparison. Choose another folder.")
-    try:
+    with storage.writing(out):
+        if out.is_dir() and any(out.iterdir()) and not (scores.is_dir() or overwrite):
+            raise InputError(f"{out} already exists, and holds no comparison. Choose another name.")
         scores.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     return scores
 
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import modelgrad as mg
 from modelgrad import settings
 from modelgrad.cli import messages
 from modelgrad.cli.flags import Columns, Command, flag, flags, given
+from modelgrad.cli.outputs import check_file, check_run, check_table
 from modelgrad.errors import InputError
 from modelgrad.settings import Range
 
@@ -38,7 +40,11 @@ class Commands(click.Group):
         # As for a script, "module:Env-v0" finds a module in the current folder.
         sys.path.append(str(Path.cwd()))
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda text, *_, **__: click.echo(
+                    f"Warning: {text}", err=True
+                )
+                return super().invoke(ctx)
         except InputError as error:
             click.echo(error, err=True)
             ctx.exit(2)
@@ -83,6 +89,7 @@ def main() -> None:
 @click.option("--resume", is_flag=True, help="Go on with the run in that folder.")
 @overwrite_flag
 @flags(settings.TrainSettings)
+@click.option("--tensorboard", type=PATH, metavar="FOLDER", help="Log each round for TensorBoard.")
 def train(env: str, out: Path, **options: Any) -> None:
     """Learn a controller for an environment, in one go.
 
@@ -90,8 +97,8 @@ def train(env: str, out: Path, **options: Any) -> None:
     for one of your own.
     """
     if not options["resume"]:
-        _refuse_existing(out, options["overwrite"], "Add --resume to go on with it, or")
-    _if_stopped(messages.how_to_resume(out, sys.argv[1:]))
+        check_run(out, options["overwrite"], resumable=True)
+    _if_stopped(messages.how_to_resume(sys.argv[1:]))
     messages.trained(mg.train(env, out=out, **given(options)), out)
 
 
@@ -102,7 +109,7 @@ def train(env: str, out: Path, **options: Any) -> None:
 @flags(settings.CollectSettings)
 def collect(env: str, out: Path, overwrite: bool, **options: Any) -> None:
     """Act at random in an environment, and write a table."""
-    _check_table(out, overwrite)
+    check_table(out, overwrite)
     data = mg.collect(env, **given(options))
     mg.write(data, out)
     messages.collected(data, out)
@@ -121,7 +128,7 @@ def excite(bounds: Any, out: Path, overwrite: bool, **options: Any) -> None:
     """Write a test signal to run on a rig."""
     from modelgrad.data.tables.writing import write_table
 
-    _check_table(out, overwrite)
+    check_table(out, overwrite)
     signal = mg.excite(bounds, **given(options))
     write_table(signal, out)
     messages.excited(signal, list(bounds), out)
@@ -138,7 +145,7 @@ def fit(files: tuple[str, ...], out: Path, overwrite: bool, **options: Any) -> N
 
     A table from collect needs no flags to name its columns.
     """
-    _refuse_existing(out, overwrite)
+    check_run(out, overwrite)
     data = mg.read(files, **given({name: options.pop(name) for name in READING}))
     messages.was_read(data)
     model = mg.fit(data, **given(options))
@@ -160,8 +167,8 @@ def simulate(run: Path, file: str, out: Path | None, overwrite: bool, **options:
     so flags for columns are only for a log with other names.
     """
     if out:
-        _check_table(out, overwrite)
-    result = mg.simulate(_model(mg.load(run), run), file, **given(options))
+        check_table(out, overwrite)
+    result = mg.simulate(_model(run), file, **given(options))
     if out:
         result.write(out)
     messages.simulated(result, out)
@@ -169,28 +176,19 @@ def simulate(run: Path, file: str, out: Path | None, overwrite: bool, **options:
 
 @main.command()
 @click.argument("run", type=PATH)
-@output("RUN", "A new folder. By default the controller is added to RUN.", required=False)
+@output("RUN", "A new folder. By default the controller is added to the run.", required=False)
 @overwrite_flag
 @flags(settings.ControlSettings)
 def control(run: Path, out: Path | None, overwrite: bool, **options: Any) -> None:
     """Train a controller inside the model, with no real step."""
     from modelgrad.runs import update
 
-    earlier = mg.load(run)
-    model = _model(earlier, run)
     if out:
-        _refuse_existing(out, overwrite)
-    elif not overwrite and any(each["stage"] == "round" for each in earlier.metrics):
-        raise InputError(
-            f"{run} holds the controller that train made. "
-            "Give --out to keep both, or --overwrite to replace it."
-        )
-    agent = mg.control(model, **given(options))
+        check_run(out, overwrite)
+    agent = mg.control(_model(run), **given(options))
     if out:
         agent.save(out, overwrite)
-    else:
-        update(run, agent)
-    messages.controlled(agent, out or run, replaced=earlier is not model and not out)
+    messages.controlled(agent, out or run, earlier=None if out else update(run, agent))
 
 
 @main.command()
@@ -205,7 +203,7 @@ def evaluate(run: Path, overwrite: bool, **options: Any) -> None:
     from modelgrad.runs import update
 
     if options["video"]:
-        _refuse_existing(options["video"], overwrite)
+        check_file(options["video"], overwrite)
     agent = _agent(run)
     result = mg.evaluate(agent, **given(options))
     agent.metrics.append(test_record(agent, result))
@@ -222,7 +220,7 @@ def export(run: Path, file: Path, overwrite: bool) -> None:
     """Write the controller as FILE.onnx or FILE.c."""
     written = [file, file.with_suffix(".h")] if file.suffix.lower() == ".c" else [file]
     for path in written:
-        _refuse_existing(path, overwrite)
+        check_file(path, overwrite)
     _agent(run).export(file)
     click.echo(f"Wrote {' and '.join(map(str, written))}.")
 
@@ -244,30 +242,15 @@ def compare(env: str, more_methods: tuple[str, ...], out: Path | None, **options
         sys.exit(1)
 
 
-def _refuse_existing(
-    path: Path, overwrite: bool, advice: str = "Choose another name, or add"
-) -> None:
-    """Say so now, rather than when the work is done."""
-    taken = any(path.iterdir()) if path.is_dir() else path.exists()
-    if taken and not overwrite:
-        raise InputError(f"{path} already exists. {advice} --overwrite to replace it.")
-
-
-def _check_table(path: Path, overwrite: bool) -> None:
-    from modelgrad.data.tables.writing import check_ending
-
-    _refuse_existing(path, overwrite)
-    check_ending(path)
-
-
 def _if_stopped(advice: str) -> None:
     click.get_current_context().meta["how to go on"] = advice
 
 
-def _model(loaded: "mg.Agent | mg.Model", run: Path) -> "mg.Model":
+def _model(run: Path) -> "mg.Model":
+    loaded = mg.load(run)
     model = loaded.model if isinstance(loaded, mg.Agent) else loaded
     if model is None:
-        raise InputError(f"{run} holds no model: its method learns on the real environment alone.")
+        raise InputError(f"{run} holds no model. One comes from fit, or from train with gradient.")
     return model
 
 

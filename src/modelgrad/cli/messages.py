@@ -24,9 +24,9 @@ def line(*words: object) -> str:
     return shlex.join(["modelgrad", *map(str, words)])
 
 
-def how_to_resume(run: Path, arguments: Sequence[str]) -> str:
+def how_to_resume(arguments: Sequence[str]) -> str:
     kept = [each for each in arguments if each not in ("--overwrite", "--resume")]
-    return f"The steps taken so far are in {run}. To go on: {line(*kept, '--resume')}"
+    return f"No step is lost. To go on: {line(*kept, '--resume')}"
 
 
 def trained(agent: Agent, run: Path) -> None:
@@ -75,9 +75,10 @@ def simulated(result: Simulation, file: Path | None) -> None:
         echo(f"Wrote the real and the predicted states to {file}.")
 
 
-def controlled(agent: Agent, run: Path, replaced: bool) -> None:
-    instead = " It replaces the earlier one." if replaced else ""
-    echo(f"Trained a controller by {agent.method}, inside the model.{instead}")
+def controlled(agent: Agent, run: Path, earlier: Path | None) -> None:
+    echo(f"Trained a controller by {agent.method}, inside the model.")
+    if earlier:
+        echo(f"The earlier controller is kept in {earlier}.")
     if agent.model and agent.model.trust.verdict != "good":
         _verdict(agent.model)
     _notes(agent.metrics)

@@ -74,6 +74,5 @@ def _failures(comparison: Comparison) -> Section:
 
 
 def _settings(settings: CompareSettings) -> Section:
-    shown = {name: value for name, value in vars(settings).items() if value is not None}
-    del shown["methods"]
-    return Section("Settings", facts={name: str(value) for name, value in shown.items()})
+    given = (f"{name}={value!r}" for name, value in vars(settings).items() if value is not None)
+    return Section("Settings", [", ".join(given)])
