@@ -37,9 +37,11 @@ BADGES = {
 
 
 def diagnosis(run: Run) -> Section | None:
-    if run.model is None or run.policy is None or run.data.rewards is None:
+    # A controller with an objective of its own does not use the learned reward.
+    own_objective = run.settings.get("track") or run.settings.get("reward")
+    if run.model is None or run.policy is None or run.data.rewards is None or own_objective:
         return None
-    checks = (_states(run), _reward(run, run.model), _ends(run.model), _forecast(run))
+    checks = (_states(run), _reward(run, run.model), _ends(run.model), _forecast(run, run.model))
     findings = [finding for finding in checks if finding]
     text = [finding.remedy for finding in findings if finding.sound is False] or [
         "No part of the model was found weak, so look to the controller: train it for longer, "
@@ -112,15 +114,15 @@ def _ends(model: Model) -> Finding | None:
     )
 
 
-def _forecast(run: Run) -> Finding:
+def _forecast(run: Run, model: Model) -> Finding:
     tests, rounds = run.records("test", "imagined")[-1:], run.records("round", "imagined")
     records = tests or rounds[int((1 - LATEST) * len(rounds)) :]
     if not records or not forecasts(records).size:
         return Finding("Imagined return", None, "No real test yet: run evaluate.", "")
     real, imagined = forecasts(records).mean(1)
-    # A return near 0 is no yardstick, so the gap is also set against the range of those seen.
-    seen = run.data.returns if tests else forecasts(rounds)[0]
-    allowed = TOLERANCE * max(abs(real), np.ptp(seen) / 2)
+    # A return near 0 is no yardstick, so the gap is also set against how much returns vary.
+    spread = max(forecasts(tests or rounds)[0].std(), model.scaling.rewards.unit[0])
+    allowed = TOLERANCE * max(abs(real), spread)
     return Finding(
         "Imagined return",
         bool(abs(imagined - real) <= allowed),
@@ -131,9 +133,11 @@ def _forecast(run: Run) -> Finding:
         "errors. Collect more steps with this controller, or imagine a shorter horizon."
         if imagined > real
         else "The model expects less than the real system gives, so it is inexact where this "
-        "controller goes. More steps with this controller would correct it.",
+        "controller goes. That does less harm than the reverse, and more real steps help.",
     )
 
 
 def _percent(share: float) -> str:
+    if not np.isfinite(share):
+        return "an unbounded share"
     return "under 0.1%" if share < 0.001 else f"{number(round(100 * share, 1))}%"

@@ -37,6 +37,8 @@ STYLE = {
     "axes.titleweight": "bold",
     "axes.titley": 1.06,
     "axes.xmargin": 0.02,
+    "figure.constrained_layout.h_pad": 0.1,
+    "figure.constrained_layout.w_pad": 0.15,
     "grid.color": "#eceff3",
     "legend.frameon": False,
     "lines.linewidth": 1.7,
@@ -50,7 +52,7 @@ STYLE = {
 }
 LINES: dict[str, dict] = {
     "line": {},
-    "broad": {"linewidth": 4, "solid_capstyle": "round"},
+    "broad": {"linewidth": 4.5, "alpha": 0.6, "solid_capstyle": "round"},
     "dashed": {"linestyle": (0, (3, 2)), "linewidth": 1.4},
     "faint": {"linewidth": 1, "alpha": 0.55},
     "dots": {"linestyle": "", "marker": "o", "markeredgewidth": 0},
@@ -81,7 +83,7 @@ def write_picture(path: storage.PathLike, *figures: Figure, across: int = 2) -> 
     down = math.ceil(len(plots) / across)
     key: dict[str, Artist] = {}
     with _styled({"svg.hashsalt": "picture"}), storage.replacing(path) as scratch:
-        size = (across * WIDTH / 72, (down * (HEIGHT + 30) + 25) / 72)
+        size = (across * WIDTH / 72, (down * (HEIGHT + 40) + 30) / 72)
         canvas = matplotlib.figure.Figure(size, layout="constrained")
         for place, plot in enumerate(plots, 1):
             axes = canvas.add_subplot(down, across, place, title=plot.title, xlabel=plot.x_label)
