@@ -101,7 +101,7 @@ class RunFolder:
                 ) from None
 
     def commit(self, made: Made, anew: bool = False) -> None:
-        """Write a checkpoint. If `anew`, the steps and the report here are another run's, and go."""
+        """Write a checkpoint. If `anew`, the steps and report here are an old run's, and go."""
         description, arrays = encode(made)
         content = storage.to_safetensors(arrays)
         description["sha256"] = hashlib.sha256(content).hexdigest()
