@@ -1,15 +1,30 @@
 """`control`: a controller from a model, with no further real step."""
 
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from modelgrad.agent import Agent
 from modelgrad.compute.runtime import Random, choose_device, learning
+from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.methods import UPDATES, new_critic, new_learner, new_policy
+from modelgrad.controllers.policy import Policy
+from modelgrad.controllers.rig import outlook
+from modelgrad.controllers.rig.design import Design
+from modelgrad.controllers.rig.reward import Reward, Rewarded
 from modelgrad.controllers.world import World
 from modelgrad.errors import InputError
 from modelgrad.models.model import Model
 from modelgrad.progress import progress
 from modelgrad.settings import ControlSettings
+
+# Any of these asks for a regulator, even in an environment's model.
+REGULATOR_OPTIONS = ("track", "bounds", "rates", "limits", "settle", "weights", "safe")
+
+Metrics = list[dict[str, Any]]
+log = logging.getLogger("modelgrad")
 
 
 def control(model: Model, **options: Any) -> Agent:
@@ -17,25 +32,76 @@ def control(model: Model, **options: Any) -> Agent:
     settings = ControlSettings.of(options)
     if not isinstance(model, Model):
         raise InputError(f"control takes what fit returns, not a {type(model).__name__}.")
+    trust = model.trust
+    if trust.verdict == "unusable":
+        advice = getattr(trust, "experiment", "")
+        raise InputError(f"This model is unusable for control. {trust.reasons[0]} {advice}")
     width = settings.width or model.architecture.width
     random = Random(settings.seed, choose_device(settings.device, width))
-    imagined = model.snapshot(random.device)
-    world = World(imagined, imagined.replay())
+    imagined, critic = model.snapshot(random.device), None
+    metrics: Metrics = []
+    asked = (getattr(settings, name) is not None for name in REGULATOR_OPTIONS)
+    with learning():
+        if model.signals.interface and not any(asked):
+            policy, critic = _learn_network(imagined, settings, width, random, metrics)
+        else:
+            policy = _learn_regulator(imagined, settings, random, metrics)
+    saved = json.loads(json.dumps(vars(settings), default=_plain), parse_constant=lambda _: None)
+    return Agent(
+        policy.cpu(), model.scaling, model.data, model, critic and critic.cpu(), saved, metrics
+    )
+
+
+def _learn_network(
+    model: Model, settings: ControlSettings, width: int, random: Random, metrics: Metrics
+) -> tuple[Policy, Critic | None]:
+    if settings.reward is None:
+        world = World(model, model.replay())
+    elif settings.method == "mpc":
+        raise InputError("method 'mpc' plans for the learned reward only. Use 'gradient'.")
+    else:
+        world = Rewarded(model, Reward(settings.reward, model, settings.method == "gradient"))
     policy = new_policy(model.signals, settings, width, model.architecture.history, random)
     policy.change.copy_(model.dynamics.change)
     critic = new_critic(world, settings, random)
-    updates, metrics = settings.updates or UPDATES[settings.method], []
-    with learning(), progress("Training the controller", updates, "updates") as show:
+    updates = settings.updates or UPDATES[settings.method]
+    with _recording(updates, metrics) as record:
+        new_learner(world, policy, critic, settings, random).learn(updates, record)
+    return policy, critic
+
+
+def _learn_regulator(
+    model: Model, settings: ControlSettings, random: Random, metrics: Metrics
+) -> Policy:
+    def note(sentences: list[str], level: int) -> None:
+        for text in sentences:
+            metrics.append({"stage": "note", "text": text})
+            log.log(level, text)
+
+    design = Design(model, settings, random)
+    note(design.world.task.notes, logging.WARNING)
+    note(outlook.reach(design.world), logging.INFO)
+    with _recording(design.updates, metrics) as record:
+        regulator, pid = design.learn(record)
+    if pid:
+        metrics.append(outlook.responses(design.world, regulator, pid, design.horizon))
+        note(outlook.doubts(metrics[-1]), logging.WARNING)
+    return regulator
+
+
+@contextmanager
+def _recording(updates: int, metrics: Metrics) -> Iterator[Callable[..., None]]:
+    with progress("Training the controller", updates, "updates") as show:
 
         def record(done: int, imagined_reward: float) -> None:
             metrics.append({"stage": "control", "update": done, "reward": imagined_reward})
             show(done, imagined_reward=imagined_reward)
 
-        new_learner(world, policy, critic, settings, random).learn(updates, record)
-    saved = {
-        n: getattr(v, "__name__", "function") if callable(v) else v
-        for n, v in vars(settings).items()
-    }
-    return Agent(
-        policy.cpu(), model.scaling, model.data, model, critic and critic.cpu(), saved, metrics
-    )
+        yield record
+
+
+def _plain(value: Any) -> Any:
+    """What JSON holds in place of a function, an array, or a mapping that is no dict."""
+    if callable(value):
+        return getattr(value, "__name__", "function")
+    return value.tolist() if hasattr(value, "tolist") else dict(value)

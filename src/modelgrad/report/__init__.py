@@ -7,7 +7,7 @@ from modelgrad.compute.runtime import learning
 from modelgrad.controllers.policy import Policy
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.model import Model
-from modelgrad.report import diagnosis, overview, paths, predictions, returns
+from modelgrad.report import diagnosis, overview, paths, predictions, responses, returns
 from modelgrad.report.content import Section
 from modelgrad.report.page import write_page
 from modelgrad.report.run import Run
@@ -17,6 +17,7 @@ from modelgrad.storage import PathLike
 SECTIONS: list[Callable[[Run], Section | None]] = [
     overview.verdict,
     overview.notes,
+    responses.responses,
     returns.returns,
     diagnosis.diagnosis,
     paths.paths,

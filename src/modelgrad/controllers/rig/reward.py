@@ -1,0 +1,101 @@
+"""The user's own reward, as an expression or a function, made to serve imagined rollouts."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from modelgrad.controllers.rig.expression import Columns, Formula, parse
+from modelgrad.controllers.world import Column, Rollout, Scene, World
+from modelgrad.errors import InputError, suggest
+from modelgrad.models.model import Model
+
+
+class Reward:
+    """Reads standard units, and gives the reward centred and near 1 in size: `unit` is its 1."""
+
+    def __init__(self, given: str | Callable[..., Any], model: Model, smooth: bool) -> None:
+        """The reward is tried on the data first. If `smooth`, it must have a gradient there."""
+        signals, scaling, data = model.signals, model.scaling, model.data
+        self.names = [*signals.states, *signals.actions, *signals.disturbances]
+        if not (isinstance(given, str) or callable(given)):
+            raise InputError(f"reward must be an expression or a function, not {given!r}.")
+        self.formula = (parse if isinstance(given, str) else _adapted)(given, self.names)  # type: ignore[operator]
+        scales = scaling.states, scaling.actions, scaling.disturbances
+        self.centres = [float(each) for scale in scales for each in scale.centre]
+        self.units = [float(each) for scale in scales for each in scale.unit]
+
+        rows = np.hstack([data.states, data.actions, data.disturbances])[data.step_rows]
+        table = torch.tensor(rows[None], dtype=torch.float32, device=model.dynamics.change.device)
+        values = self._tried(table.requires_grad_())
+        if not (finite := values.isfinite()[0]).all():
+            row = dict(zip(self.names, rows[int(finite.int().argmin())].tolist(), strict=True))
+            shown = ", ".join(f"{name} = {value:.4g}" for name, value in row.items())
+            raise InputError(f"reward is not a finite number where {shown}, as in the data.")
+        if smooth:
+            slopes = (
+                torch.autograd.grad(values.sum(), table)[0] if values.requires_grad else table * 0
+            )
+            if not slopes[..., : len(signals.states) + len(signals.actions)].any():
+                raise InputError(
+                    "reward does not change smoothly with any state or action in the data, so it "
+                    "has no gradient to follow. Use a smooth one, such as -abs(x - 1), or "
+                    "method='cem'."
+                )
+        spread, centre = torch.std_mean(values.detach().double(), correction=0)
+        self.centre, self.unit = float(centre), float(spread) or 1.0
+
+    def __call__(self, *parts: Float[Tensor, "time row _"]) -> Column:
+        """From the states, the actions and the disturbances."""
+        columns = zip(torch.cat(parts, -1).unbind(-1), self.units, self.centres, strict=True)
+        values = self._of([column * unit + centre for column, unit, centre in columns])
+        return ((values - self.centre) / self.unit)[..., None]
+
+    def _of(self, columns: Sequence[Tensor]) -> Float[Tensor, "time row"]:
+        return self.formula(dict(zip(self.names, columns, strict=True)))
+
+    def _tried(self, table: Float[Tensor, "1 row column"]) -> Float[Tensor, "1 row"]:
+        advice = f"It is given a PyTorch tensor for each of {', '.join(map(repr, self.names))}"
+        try:
+            values = self._of(table.unbind(-1))
+        except (TypeError, RuntimeError, LookupError, AttributeError) as error:
+            raise InputError(f"The reward function failed with {error!r}. {advice}.") from error
+        if not (isinstance(values, Tensor) and values.shape == table.shape[:2]):
+            raise InputError(f"The reward function gave no reward for each row. {advice}.")
+        return values.float()
+
+
+def _adapted(function: Callable[..., Any], names: Sequence[str]) -> Formula:
+    """A function takes the columns that its parameters name, or else one mapping of them all."""
+    parameters = inspect.signature(function).parameters.values()
+    wanted = [each.name for each in parameters if each.name in names]
+    others = [each for each in parameters if each.name not in names and each.default is each.empty]
+    if any(each.kind is each.VAR_KEYWORD for each in others):
+        wanted = list(names)
+    elif len(others) == 1 and not wanted:
+        return function
+    elif others:
+        name = others[0].name
+        raise InputError(f"reward takes {name!r}, which is no column. {suggest(name, names)}")
+
+    def formula(columns: Columns) -> Tensor:
+        return function(**{name: columns[name] for name in wanted})
+
+    return formula
+
+
+class Rewarded(World):
+    """An environment's model with the user's reward in place of the learned one."""
+
+    def __init__(self, model: Model, reward: Reward) -> None:
+        super().__init__(model, model.replay())
+        self.reward, self.reward_unit = reward, reward.unit
+        self.forfeit.fill_(-reward.centre / reward.unit * model.terminates)
+
+    def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
+        rewards = self.reward(rollout.observations[:-1], rollout.actions)
+        return rewards, super().score(rollout, scene)[1]

@@ -1,0 +1,91 @@
+"""A regulator's predicted step responses, beside those of a PID tuned on the same model."""
+
+from itertools import product
+
+import numpy as np
+
+from modelgrad.report.content import (
+    ACCENT,
+    MODEL,
+    MOST_PLOTS,
+    OTHER,
+    REAL,
+    Cell,
+    Figure,
+    Mark,
+    Plot,
+    Section,
+    Table,
+    number,
+)
+from modelgrad.report.run import Record, Run
+
+CONTROLLERS = {"pid": ("PID", ACCENT), "controller": ("This controller", MODEL)}
+# A response has settled once it stays within this share of the step.
+SETTLED = 0.05
+
+
+def responses(run: Run) -> Section | None:
+    if not (records := run.records("responses")):
+        return None
+    record, signals = records[-1], run.data.signals
+    tracked = record["states"][: len(record["set_points"])]
+    columns = [("states", *each) for each in enumerate(record["states"])]
+    columns += [("actions", *each) for each in enumerate(signals.actions)]
+    cut = f" The first {MOST_PLOTS} plots are shown." * (len(columns) > MOST_PLOTS)
+    as_modelled = Figure(
+        f"A step of the set points, and the actions that it calls for, without sensor noise.{cut}",
+        [_plot(record, *column, case=0) for column in columns[:MOST_PLOTS]],
+    )
+    changed = Figure(
+        "The same step on a rig that differs from the model. Neither controller is told of it.",
+        [_plot(record, *columns[0], case=case) for case in range(1, len(record["cases"]))],
+    )
+    gains = (
+        f"{action} from {state}: P {number(p)}, I {number(i)}, D {number(d)}"
+        for (state, action), (p, i, d) in zip(
+            product(tracked, signals.actions), np.reshape(record["pid_gains"], (-1, 3)), strict=True
+        )
+    )
+    text = [
+        "These are the model's predictions, not measurements. The PID was tuned on the same model "
+        "for the same task, and has the same bounds, anti-windup and handling of limits.",
+        f"Its gains, with time in rows. {'; '.join(list(gains)[:MOST_PLOTS])}.",
+    ]
+    return Section("Step responses", text, [as_modelled, changed], _scores(record))
+
+
+def _plot(record: Record, role: str, index: int, name: str, case: int) -> Plot:
+    marks = []
+    for key, (label, colour) in CONTROLLERS.items():
+        values = record[key][role][case][index]
+        marks.append(Mark("line", np.arange(len(values)), values, label, colour))
+    if role == "states":
+        set_points = record["set_points"][index : index + 1]
+        marks += [Mark("level", [], level, "Set point", REAL) for level in set_points]
+        marks += [Mark("level", [], level, "Limit", OTHER) for level in record["limits"][index]]
+    title = f"{name}: {record['cases'][case].lower()}" if case else name
+    return Plot(title, "Rows after the step", marks)
+
+
+def _scores(record: Record) -> Table:
+    """For the first tracked state."""
+    rows: list[list[Cell]] = []
+    for (index, case), (key, (label, _)) in product(
+        enumerate(record["cases"]), reversed(CONTROLLERS.items())
+    ):
+        errors = np.array(record[key]["states"][index][0]) - record["set_points"][0]
+        left = errors / (errors[0] or 1)
+        settling = len(left) - int(np.argmax(abs(left[::-1]) > SETTLED))
+        overshoot = f"{max(0, -left.min()):.0%}"
+        rows.append(
+            [
+                case,
+                label,
+                abs(errors).mean(),
+                overshoot,
+                settling if settling < len(left) else "not yet",
+            ]
+        )
+    error = f"Mean error of {record['states'][0]}"
+    return Table(("Rig", "Controller", error, "Overshoot", f"Rows to within {SETTLED:.0%}"), rows)
