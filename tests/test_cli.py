@@ -63,7 +63,7 @@ def write_log(name, seed, titles=("Temperature (degC)", "heater")):
     temperature = [20.0]
     for power in heater[:-1]:
         temperature.append(0.8 * temperature[-1] + 0.1 * power + 4)
-    columns = {"t": 2 * np.arange(400), titles[0]: temperature, titles[1]: heater}
+    columns = {"Time": 2 * np.arange(400), titles[0]: temperature, titles[1]: heater}
     pd.DataFrame(columns).to_csv(name, index=False)
 
 
@@ -185,7 +185,7 @@ def test_a_log_goes_from_fit_to_a_controller():
     write_log("rig.csv", seed=0)
     write_log("other.csv", seed=1)
     write_log("renamed.csv", seed=1, titles=("temp", "power"))
-    columns = "--states 'T=Temperature (degC)' --actions heater --time t"
+    columns = "--states 'T=Temperature (degC)' --actions heater --time Time"
     said = run(f"fit rig.csv {columns} --updates 200 --out rig")
     assert "Read 399 steps in 1 episode, 2 s apart." in said.stdout
 
@@ -247,6 +247,7 @@ gymnasium.register("Stalls-v0", Stalls, max_episode_steps=50)
 def test_after_ctrl_c_the_printed_command_goes_on():
     Path("stalls.py").write_text(STALLS_ONCE)
     line = "train stalls:Stalls-v0 --steps 200 --method cem --out 'my run' --overwrite"
+    line += " --env-kwargs d=1"
     with subprocess.Popen(
         [Path(sys.executable).with_name("modelgrad"), *shlex.split(line)],
         stdout=subprocess.PIPE,
@@ -261,7 +262,7 @@ def test_after_ctrl_c_the_printed_command_goes_on():
     assert process.returncode == 130 and message.startswith("Stopped.") and "\n" not in message
     said = run(message.partition("modelgrad ")[2])
     assert mg.load("my run").steps == len(Path("steps").read_text()) == 200
-    assert next_command(said) == "evaluate 'my run' --env stalls:Stalls-v0"
+    assert "over 20 episodes" in run(next_command(said)).stdout
 
 
 def test_compare_prints_a_row_for_each_method():

@@ -1,5 +1,6 @@
-"""The manual's examples run, page by page and in order, each page in an empty folder.
+"""The manual's examples run, page by page and in order, each page in a folder of its own.
 
+The folder holds two logs, `rig.csv` and `rig2.csv`, with the columns of `write_log`.
 A block that cannot run here, such as an install, has the line `<!-- not run -->` above it.
 A block inside an HTML comment runs unseen, which is a way to make the files that a page needs.
 """
@@ -13,6 +14,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from test_cli import write_log
 
 import modelgrad as mg
 from modelgrad import settings
@@ -48,6 +50,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    write_log("rig.csv", seed=0)
+    write_log("rig2.csv", seed=1)
     # Pages take this import as read.
     names = {"__name__": "__main__", "mg": mg}
     for language, code in examples(page.read_text("utf-8")):

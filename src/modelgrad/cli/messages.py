@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from click import echo, style
 
+from modelgrad.storage import to_json
+
 if TYPE_CHECKING:
     from modelgrad import Agent, Model, Trajectories
     from modelgrad.comparison import Comparison
@@ -34,7 +36,8 @@ def trained(agent: Agent, run: Path) -> None:
     seconds = sum(each["seconds"] for each in rounds)
     echo(f"Trained by {agent.method} on {agent.steps:,} real steps in {seconds:.1f} s.")
     if returns := [each["return"] for each in rounds if each.get("return") is not None]:
-        echo(f"Latest return, while still exploring: {returns[-1]:.6g}")
+        latest = ", ".join(f"{each:.5g}" for each in returns[-5:])
+        echo(f"The latest returns, while still exploring: {latest}")
     if agent.model:
         _verdict(agent.model)
     _notes(agent.metrics)
@@ -127,9 +130,13 @@ def _list(mark: str, sentences: Iterable[str]) -> None:
 
 def _evaluate_line(agent: Agent, run: Path) -> str:
     interface = agent.data.signals.interface
-    name = (interface and interface.id) or "ENV"
+    if not (interface and interface.id):
+        return line("evaluate", run, "--env", "ENV")
+    if ":" not in interface.id:
+        return line("evaluate", run)
     # A run never imports a module unasked.
-    return line("evaluate", run, *(["--env", name] if ":" in name or name == "ENV" else []))
+    kwargs = ["--env-kwargs", to_json(interface.kwargs)] if interface.kwargs else []
+    return line("evaluate", run, "--env", interface.id, *kwargs)
 
 
 def _close(folder: Path, command: str | None) -> None:
