@@ -105,6 +105,7 @@ def test_a_dead_sensor_raises_with_the_safe_action_and_recovery_starts_afresh():
     with pytest.raises(mg.SensorFault, match=r"5 observations in a row.*'T'") as fault:
         agent.predict(DEAD, state)
     assert fault.value.action.tolist() == [10]
+    assert agent.predict(DEAD)[0] == 10  # another rig's first glitch is no fault
     assert agent.predict(GOOD, fault.value.state)[0] == agent.predict(GOOD)[0]
 
 

@@ -100,7 +100,7 @@ class Agent:
             raise InputError(
                 "An mpc agent searches its model at every step, so it has no fixed policy to "
                 "export. Train one in the same model, which takes no real step, and export that: "
-                "modelgrad.control(agent.model), or `modelgrad control RUN`."
+                "modelgrad.control(agent.model), or `modelgrad control RUN --out NEW`."
             )
         write(Standalone(self._predictor.guarded), path)
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from jaxtyping import Float
-from torch import Tensor
 
 from modelgrad.compute.capture import Captured
 from modelgrad.controllers.guard import ABSURD, FAULT_AFTER, Guarded
@@ -24,12 +23,13 @@ RECORDINGS = 16
 class Call:
     """One method of a guarded policy, recorded for a number of rows, with its inputs as arrays."""
 
-    def __init__(self, method: Callable[..., list[Tensor]], rows: int, sizes: list[int]) -> None:
+    def __init__(self, method: Callable[..., Any], rows: int, sizes: list[int]) -> None:
         self._captured = Captured(lambda row: [torch.cat(method(*row.split(sizes, -1)), -1)])
         with torch.inference_mode(False), torch.no_grad():
             self._packed = torch.zeros(rows, sum(sizes))
             # Recording rounds differently from replaying, so no caller gets the first result.
             self._captured(self._packed)
+        # `extra` is the noise of a draw, or the action that is followed.
         self.centred, self.state, self.extra = (t.numpy() for t in self._packed.split(sizes, -1))
         # Bad observations in a row, for a caller who passes no state.
         self.misses = np.zeros(rows, np.float32)
@@ -59,7 +59,8 @@ class Predictor:
             if not deterministic:
                 call.extra[:] = self._random.standard_normal(call.extra.shape)
             result = call.run()
-            call.misses = misses = result[:, self._values].copy()
+            misses = result[:, self._values]
+            call.misses[:] = 0 if self._remembers and state is not None else misses
         actions = result[:, : self._values].reshape(len(flat), *self._shape)
         if self._dtype == np.float64:  # float32 may have no number between close bounds
             low, high = (bound.reshape(self._shape) for bound in self.guarded.actions.range)
@@ -89,15 +90,16 @@ class Predictor:
 
     def _record(self, name: str, rows: int) -> Call:
         guarded = self.guarded
-        method, extra = {
-            "decide": (lambda seen, state, _: guarded(seen, state), 0),
-            "draw": (guarded, guarded.policy.head.size),
-            "follow": (
-                lambda seen, state, acted: [guarded.follow(seen, acted, state)],
-                self._values,
-            ),
-        }[name]
-        return Call(method, rows, [len(guarded.names), guarded.state_size, extra])
+        sizes = [len(guarded.names), guarded.state_size]
+        if name == "follow":
+            return Call(
+                lambda seen, state, applied: [guarded.follow(seen, applied, state)],
+                rows,
+                [*sizes, self._values],
+            )
+        if name == "draw":
+            return Call(guarded, rows, [*sizes, guarded.policy.head.size])
+        return Call(lambda seen, state, _: guarded(seen, state), rows, [*sizes, 0])
 
     def _flatten(self, observation: Any) -> tuple[Float[np.ndarray, "row observation"], bool]:
         space = self.guarded.observation_space

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from modelgrad.agent import Agent
 from modelgrad.errors import InputError
-from modelgrad.runs.contents import Made, begins, supersedes
+from modelgrad.runs.contents import Made, begins, parts, supersedes
 from modelgrad.runs.folder import RunFolder
 from modelgrad.storage import PathLike
 
@@ -30,14 +30,14 @@ def load(path: PathLike) -> Made:
 
 def save(made: Made, path: PathLike, overwrite: bool = False) -> None:
     """Write a new run folder. `overwrite` replaces a run that is there, and no other file."""
-    sources = [made, made.model] if isinstance(made, Agent) and made.model else [made]
-    at_home = any(HOMES.get(each) == Path(path).resolve() for each in sources)
+    _, model = parts(made)
+    at_home = Path(path).resolve() in (HOMES.get(made), model and HOMES.get(model))
     with RunFolder(path) as folder:
-        if not (at_home and folder.holds_run and not overwrite):
+        if at_home and folder.holds_run and not overwrite:
+            update(path, made)
+        else:
             folder.create(made, overwrite)
-            return folder.report(made)
-    update(path, made)
-    return None
+            folder.report(made)
 
 
 def update(path: PathLike, made: Made) -> Path | None:

@@ -76,7 +76,8 @@ def decode(description: Mapping[str, Any], arrays: Arrays) -> Made:
 
     signals, generator = Signals.from_json(description["signals"]), torch.Generator()
     notes = tuple(description["notes"])
-    data = Trajectories(signals, **{"rewards": None, **group("data")}, notes=notes)
+    columns: dict[str, Any] = {"rewards": None, **group("data")}
+    data = Trajectories(signals, **columns, notes=notes)
     _check_columns(data)
     scaling, model = Scaling.from_arrays(group("scaling")), None
     model_metrics, metrics = json.loads(arrays["metrics"].tobytes())

@@ -100,8 +100,12 @@ class LiveRun(RunFolder):
 
     def _start(self, signals: Signals, settings: TrainSettings, overwrite: bool) -> Journal:
         """Until its first step has worked, a new run leaves no trace and harms no old one."""
+        existed, replacing = self.path.exists(), self.holds_run
+        if replacing and not overwrite:
+            raise InputError(
+                f"{self.path} already exists. Resume it, overwrite it, or choose another folder."
+            )
         agent = _untrained(Journal(signals).data(), settings)
-        existed, replacing = self.path.exists(), overwrite and self.holds_run
         if replacing:
             self.lock()
             path = storage.scratch_for(self.journal)
