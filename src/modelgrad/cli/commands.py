@@ -30,6 +30,8 @@ READING: dict[str, tuple[Any, str]] = {
     "angles": (Columns, "The states that wrap, as th, th=deg, th=rad or th=PERIOD."),
 }
 PATH = click.Path(path_type=Path, readable=False)
+# The key under which a command leaves advice on how to go on if it is cut short.
+GO_ON = "modelgrad.go_on"
 
 
 class Commands(click.Group):
@@ -49,8 +51,13 @@ class Commands(click.Group):
             click.echo(error, err=True)
             ctx.exit(2)
         except KeyboardInterrupt:
-            click.echo(f"\nStopped. {ctx.meta.get('how to go on', '')}".rstrip(), err=True)
+            click.echo(f"\nStopped. {ctx.meta.get(GO_ON, '')}".rstrip(), err=True)
             ctx.exit(130)
+        except Exception as error:
+            # Most often a fault in the user's environment, for which they need the traceback.
+            if GO_ON in ctx.meta:
+                error.add_note(ctx.meta[GO_ON])
+            raise
 
 
 def reading_flags(command: Command) -> Command:
@@ -243,7 +250,7 @@ def compare(env: str, more_methods: tuple[str, ...], out: Path | None, **options
 
 
 def _if_stopped(advice: str) -> None:
-    click.get_current_context().meta["how to go on"] = advice
+    click.get_current_context().meta[GO_ON] = advice
 
 
 def _model(run: Path) -> "mg.Model":
