@@ -15,6 +15,7 @@ from click.testing import CliRunner
 import modelgrad as mg
 from modelgrad import settings
 from modelgrad.cli import main
+from modelgrad.envs.point_mass import PointMass
 
 POINT = "modelgrad/PointMass-v0"
 CALLS = {
@@ -263,6 +264,15 @@ def test_after_ctrl_c_the_printed_command_goes_on():
     said = run(message.partition("modelgrad ")[2])
     assert mg.load("my run").steps == len(Path("steps").read_text()) == 200
     assert "over 20 episodes" in run(next_command(said)).stdout
+
+
+def test_a_fault_in_the_environment_keeps_its_traceback_and_says_how_to_go_on(monkeypatch):
+    def step(self, action):
+        raise RuntimeError("cable out")
+
+    monkeypatch.setattr(PointMass, "step", step)
+    with pytest.raises(RuntimeError, match=r"cable out\n.*--resume"):
+        run(f"train {POINT} --steps 50 --out run")
 
 
 def test_compare_prints_a_row_for_each_method():
