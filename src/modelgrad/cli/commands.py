@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import logging
 import re
 import sys
 import warnings
@@ -192,6 +193,8 @@ def control(run: Path, out: Path | None, overwrite: bool, **options: Any) -> Non
 
     if out:
         check_run(out, overwrite)
+    # What control logs is also among its notes, which are printed at the end.
+    logging.getLogger("modelgrad").addHandler(logging.NullHandler())
     agent = mg.control(_model(run), **given(options))
     if out:
         agent.save(out, overwrite)
