@@ -1,5 +1,6 @@
 """The one interface of every state model: start from a history, then step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,14 @@ class Architecture:
     latent: int = 0
     # Steps of free run that the model is trained on.
     horizon: int = 1
+    # Hidden layers in a recurrent cell.
+    depth: int = 2
+    # The rest is found in a log. The dead time, in rows, of each action and then each disturbance.
+    delays: Sequence[int] = ()
+    # The states that go right round, which the cell reads as a sine and a cosine.
+    turning: Sequence[int] = ()
+    # Rows that the rig takes to settle after a step, or if it is unstable, to run away.
+    settling: int = 0
 
 
 class Dynamics(nn.Module):
@@ -109,4 +118,4 @@ def ridge(
     centred = x - x.mean(0)
     gram = centred.T @ centred / len(x) + strength * torch.eye(x.shape[1], device=x.device)
     weights = torch.linalg.solve(gram, centred.T @ y / len(x))
-    return weights.float(), (y.mean(0) - x.mean(0) @ weights).float()
+    return weights.to(inputs.dtype), (y.mean(0) - x.mean(0) @ weights).to(inputs.dtype)

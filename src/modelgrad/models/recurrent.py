@@ -1,8 +1,12 @@
 """The `rnn` and `open-loop` state models: a cell whose carry holds what the state does not show."""
 
+import math
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from modelgrad.compute.network import Network
 from modelgrad.data.replay import Replay, Window
@@ -10,49 +14,78 @@ from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Signals
 from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State, ridge
 
+# A run that diverges stops here, in standard units, so that it never overflows.
+BOUND = 1e4
+
+Core = Float[Tensor, "row core"]
+
 
 class Recurrent(Dynamics):
-    """An encoder reads the hidden part of the first carry from a history. A cell then moves it.
+    """A state-space model with its own observer.
 
-    `open-loop` is the same cell with the state masked out of its input: after the start, it knows
-    the state only through the hidden part.
+    The carry is the core (the state without its sensor noise, then the hidden numbers), followed
+    by the inputs that are still on their way through a dead time. `start` runs the cell along the
+    history, and corrects the core by each measured state. `open-loop` has no history, so it reads
+    one state, and from then on only the actions.
     """
 
-    # 1 for each part of the carry that the cell reads.
-    reads: Float[Tensor, " carry"]
-    # The typical size of the cell's output, and of the error in one step.
-    stride: Float[Tensor, " carry"]
+    # 0 for a state whose level moves nothing, such as the position of a free carriage.
+    reads: Float[Tensor, " core"]
+    # The typical change of the core in one step, which is the unit of the cell's output.
+    stride: Float[Tensor, " core"]
+    # The deviation of each sensor's noise.
     noise: Float[Tensor, " state"]
+    # From the state to the radians of each angle that turns.
+    radians: Float[Tensor, "state angle"]
+    # From new inputs and waiting ones to those that arrive now and those that still wait.
+    conveyor: Float[Tensor, "input+waiting input+waiting"]
 
     def __init__(
         self, signals: Signals, architecture: Architecture, generator: torch.Generator
     ) -> None:
         super().__init__(signals, architecture)
-        driving = len(signals.actions) + len(signals.disturbances)
-        past = self.state_size + architecture.history * (self.state_size + driving)
-        hidden, members = [architecture.width] * 2, architecture.members
-        self.encoder = Network([past, *hidden, architecture.latent], generator, members, gain=1.0)
-        sizes = [self.carry_size + driving, *hidden, self.carry_size]
-        self.cell = Network(sizes, generator, members)
-        reads = torch.ones(self.carry_size)
-        reads[: self.state_size] = architecture.kind != "open-loop"
-        self.register_buffer("reads", reads, persistent=False)
-        self.register_buffer("stride", torch.full((self.carry_size,), 0.3))
-        self.register_buffer("noise", torch.zeros(self.state_size))
+        states, members = self.state_size, architecture.members
+        self.core_size = core = states + architecture.latent
+        self.carry_size = core + sum(architecture.delays)
+        self.input_size = len(signals.actions) + len(signals.disturbances)
+        features = core + 2 * len(architecture.turning) + self.input_size
+        hidden = [architecture.width] * architecture.depth
+        self.cell = Network([features, *hidden, core], generator, members)
+        # How far a surprise in each state moves each part of the core, in strides.
+        self.gain = nn.Parameter(torch.eye(states, core).repeat(members, 1, 1))
+        self.register_buffer("reads", torch.ones(core))
+        self.register_buffer("stride", torch.ones(core))
+        self.register_buffer("noise", torch.zeros(states))
+        self.register_buffer("radians", torch.zeros(states, len(architecture.turning)))
+        self.register_buffer("conveyor", _conveyor(architecture.delays), persistent=False)
 
     @torch.no_grad()
     def calibrate(self, replay: Replay, scaling: Scaling, first: bool) -> None:
         super().calibrate(replay, scaling, first)
-        size = self.state_size
-        self.stride[:size] = self.change if self.architecture.kind == "rnn" else 1
+        # A log's cell comes with strides and a linear fit of its own.
+        if replay.data.signals.interface:
+            self.stride[: self.state_size] = self.change.clamp(min=1e-6)
+            if first:
+                self._start_linear(replay)
 
     def start(self, past: Window) -> Carry:
-        past = past.between(-self.architecture.history - 1, None)
-        earlier = past.between(None, -1)
-        rows = [self.relative(past.states.diff(dim=0)), earlier.actions, earlier.disturbances]
-        history = (torch.cat(rows, -1) * earlier.valid).transpose(0, 1).flatten(1)
-        state = past.states[-1]
-        return torch.cat([state, self.encoder(torch.cat([state, history], -1))], -1)
+        rows = past.between(-self.architecture.history - 1, None)
+        inputs = torch.cat([rows.actions, rows.disturbances], -1)
+        waiting = inputs[0, :, :0]
+        for column, delay in enumerate(self.architecture.delays):
+            waiting = torch.cat([waiting, inputs[0, :, column, None].expand(-1, delay)], -1)
+        blank = rows.states.new_zeros(*rows.states.shape[:2], self.architecture.latent)
+        openings = torch.cat([rows.states, blank], -1)
+        # The observer waits until the inputs that reach the cell are known.
+        core, lead = openings[0], max(self.architecture.delays, default=0)
+        for time in range(len(inputs) - 1):
+            arrived, waiting = self._convey(inputs[time], waiting)
+            if time < lead:
+                core = openings[time + 1]
+            else:
+                corrected = self._correct(self._move(core, arrived), rows.states[time + 1])
+                core = torch.where(rows.valid[time] > 0, corrected, openings[time + 1])
+        return torch.cat([core, waiting], -1)
 
     def step(
         self,
@@ -61,17 +94,80 @@ class Recurrent(Dynamics):
         disturbance: Float[Tensor, "row disturbance"],
         noise: State | None = None,
     ) -> tuple[Carry, State]:
-        carry = carry * self.reads
-        moved = self.cell(torch.cat([carry, action, disturbance], -1))
-        carry = torch.addcmul(carry, moved, self.stride)
+        inputs = torch.cat([action, disturbance], -1) if disturbance.shape[-1] else action
+        if self.carry_size == self.core_size:
+            carry = self._move(carry, inputs)
+        else:
+            core, waiting = carry.split([self.core_size, self.carry_size - self.core_size], -1)
+            arrived, waiting = self._convey(inputs, waiting)
+            carry = torch.cat([self._move(core, arrived), waiting], -1)
         state = carry[:, : self.state_size]
         return carry, state if noise is None else torch.addcmul(state, noise, self.noise)
 
     def loss(
         self, window: Window
     ) -> tuple[Float[Tensor, "time row 1"], Float[Tensor, "time row 1"]]:
+        """Errors add up like a random walk, so each is divided by its number of steps."""
         start = self.architecture.history
         miss = self.relative(self.free_run(window, start) - window.states[start + 1 :])
-        steps = torch.arange(1, len(miss) + 1, device=miss.device)[:, None, None]
+        steps = torch.ones_like(miss[:, :1, :1]).cumsum(0)
         error = miss.square().mean(-1, keepdim=True) / steps
-        return (error + 1e-3).sqrt(), error
+        return (error + 1e-4).sqrt(), error
+
+    def _move(self, core: Core, inputs: Float[Tensor, "row input"]) -> Core:
+        features = [core * self.reads, inputs]
+        if self.architecture.turning:
+            angles = core[:, : self.state_size] @ self.radians
+            features[1:1] = angles.sin(), angles.cos()
+        moved = torch.addcmul(core, self.cell(torch.cat(features, -1)), self.stride)
+        return moved.clamp(-BOUND, BOUND)
+
+    def _correct(self, core: Core, measured: State) -> Core:
+        surprise = (measured - core[:, : self.state_size]) / self.stride[: self.state_size]
+        correction = surprise.unflatten(0, (len(self.gain), -1)) @ self.gain
+        return torch.addcmul(core, correction.flatten(0, 1), self.stride)
+
+    def _convey(
+        self, inputs: Float[Tensor, "row input"], waiting: Float[Tensor, "row waiting"]
+    ) -> Sequence[Float[Tensor, "row _"]]:
+        if not waiting.shape[-1]:
+            return inputs, waiting
+        moved = torch.cat([inputs, waiting], -1) @ self.conveyor
+        return moved.split([self.input_size, waiting.shape[-1]], -1)
+
+    def _start_linear(self, replay: Replay) -> None:
+        """Begin as the least-squares model. With a history, the first hidden numbers begin as the
+        state's last change, which stands in for a velocity that is not measured."""
+        size, core, linear = self.state_size, self.core_size, self.cell.linear
+        assert linear is not None
+        recalled = min(size, core - size) if self.architecture.history else 0
+        linear[:, size:core, size:] = -torch.eye(core - size)
+        self.gain[:, :recalled, size : size + recalled] = torch.eye(recalled)
+        for member in range(self.architecture.members):
+            rows = replay.step_rows[replay.holders[replay.step_rows] != member]
+            window = replay.window(rows if len(rows) else replay.step_rows, 1, 1)
+            last, coming = self.relative(window.states.diff(dim=0))
+            hidden = nn.functional.pad(last[:, :recalled], (0, core - size - recalled))
+            features = [window.states[1], hidden, window.actions[1], window.disturbances[1]]
+            targets = torch.cat([coming, coming[:, :recalled]], -1)
+            weights, bias = ridge(torch.cat(features, -1), targets, 1e-3)
+            linear[member, :, : size + recalled] += weights
+            self.cell.biases[-1][member, :, : size + recalled] = bias
+
+
+def radians(
+    signals: Signals, scaling: Scaling, turning: Sequence[int]
+) -> Float[np.ndarray, "state angle"]:
+    """The matrix that takes a state in standard units to the radians of these angles."""
+    periods = np.array([signals.angles[signals.states[state]] for state in turning])
+    return np.diag(scaling.states.unit)[:, list(turning)] * 2 * math.pi / periods
+
+
+def _conveyor(delays: Sequence[int]) -> Float[Tensor, "input+waiting input+waiting"]:
+    """Each input passes through a place for each row of its delay, and then out."""
+    conveyor, free = torch.zeros(2 * [len(delays) + sum(delays)]), len(delays)
+    for column, delay in enumerate(delays):
+        places = list(range(free, free + delay))
+        conveyor[[column, *places], [*places, column]] = 1
+        free += delay
+    return conveyor

@@ -1,0 +1,225 @@
+"""One member's cell as a flat vector, and its free runs with their derivative by every weight.
+
+Gauss-Newton steps need that whole Jacobian, which autograd would find one row at a time. The kernel
+here carries it forward through time instead. It is tested against `Recurrent` and autograd.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numba
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+
+from modelgrad.models.recurrent import BOUND, Recurrent
+
+Matrix = Float[np.ndarray, "_ _"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A member of `Recurrent` with one hidden layer, or with none. The names are the same."""
+
+    weights: Float[np.ndarray, " weight"]
+    stride: Float[np.ndarray, " core"]
+    reads: Float[np.ndarray, " core"]
+    radians: Float[np.ndarray, "state angle"]
+    delays: tuple[int, ...]
+    width: int = 0
+
+    @cached_property
+    def parts(self) -> tuple[Matrix, Matrix, Matrix, Matrix]:
+        """Views of the weights: the gain (state, core), the linear path (core, feature), and the
+        layers (feature, width) and (core, width). The last feature is 1, for the biases."""
+        core, (states, angles), width = len(self.stride), self.radians.shape, self.width
+        features = core + 2 * angles + len(self.delays) + 1
+        ends = np.cumsum([states * core, core * features, features * width])
+        gain, linear, first, last = np.split(self.weights, ends)
+        return (
+            gain.reshape(states, core),
+            linear.reshape(core, features),
+            first.reshape(features, width),
+            last.reshape(core, width),
+        )
+
+    @property
+    def poles(self) -> np.ndarray:
+        """Those of the linear path, without the integrators that `reads` makes."""
+        read = np.flatnonzero(self.reads)
+        slopes = (self.stride[:, None] * self.parts[1])[np.ix_(read, read)]
+        return np.linalg.eigvals(np.eye(len(read)) + slopes)
+
+    def widened(self, width: int, random: np.random.Generator) -> Self:
+        """This cell with more hidden units, which nothing reads yet."""
+        (gain, linear, first, last), added = self.parts, width - self.width
+        fresh = random.normal(size=(len(first), added)) / math.sqrt(len(first) - 1) * 1.0
+        fresh[-1] = random.normal(size=added)
+        layers = np.hstack([first, fresh]), np.pad(last, [(0, 0), (0, added)])
+        return replace(
+            self, weights=np.concatenate([gain, linear, *layers], axis=None), width=width
+        )
+
+    def grown(self, pace: float, random: np.random.Generator) -> Self:
+        """This cell with one more hidden number, which follows a random mix of the features at
+        this pace, and which nothing reads yet."""
+        core, (gain, linear, first, last) = len(self.stride), self.parts
+        mix = random.normal(size=linear.shape[1]) / math.sqrt(linear.shape[1])
+        linear = np.insert(np.vstack([linear, mix]), core, 0, 1)
+        linear[core, core] = -1
+        parts = np.insert(gain, core, 0, 1), linear, np.insert(first, core, 0, 0)
+        weights = np.concatenate([*parts, np.insert(last, core, 0, 0)], axis=None)
+        stride, reads = np.append(self.stride, pace), np.append(self.reads, 1)
+        return replace(self, weights=weights, stride=stride, reads=reads)
+
+    def integrating(self, state: int) -> Self:
+        """This cell, blind to the level of one state."""
+        return replace(self, reads=self.reads * (np.arange(len(self.reads)) != state))
+
+    @torch.no_grad()
+    def write(self, dynamics: Recurrent, member: int) -> None:
+        gain, linear, first, last = map(torch.from_numpy, self.parts)
+        network = dynamics.cell
+        assert network.linear is not None
+        dynamics.gain[member] = gain
+        network.linear[member], network.biases[1][member, 0] = linear.T[:-1], linear.T[-1]
+        network.weights[1][member] = last.T if self.width else 0
+        if self.width:
+            network.weights[0][member], network.biases[0][member, 0] = first[:-1], first[-1]
+        for name in ("stride", "reads", "radians"):
+            getattr(dynamics, name).copy_(torch.from_numpy(getattr(self, name)))
+
+    def run(
+        self,
+        measured: Float[np.ndarray, "run history+1 state"],
+        arrived: Float[np.ndarray, "run history+time input"],
+        opening: Int[np.ndarray, " run"],
+        times: Int[np.ndarray, " kept"],
+        derivatives: bool = False,
+    ) -> tuple[Float[np.ndarray, "run kept state"], Float[np.ndarray, "run kept state weight"]]:
+        """Observe each run from its `opening` row, and predict at these times after the history.
+
+        Time 0 is one step on. `arrived` holds the inputs as they leave their dead time.
+        """
+        states = np.empty((len(measured), len(times), measured.shape[2]))
+        slopes = np.empty((*states.shape, len(self.weights) * derivatives))
+        fixed = self.stride, self.reads, self.radians
+        _run(*self.parts, *fixed, measured, arrived, opening, times, states, slopes)
+        return states, slopes
+
+
+_compiled = numba.njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
+
+
+@_compiled
+def _run(
+    gain: Matrix,
+    linear: Matrix,
+    first: Matrix,
+    last: Matrix,
+    stride: Any,
+    reads: Any,
+    radians: Matrix,
+    measured: Any,
+    arrived: Any,
+    opening: Any,
+    times: Any,
+    states: Any,
+    slopes: Any,
+) -> None:
+    (size, angles), (core, count), width = radians.shape, linear.shape, first.shape[1]
+    history, weights = measured.shape[1] - 1, slopes.shape[3]
+    at_linear = gain.size
+    at_first = at_linear + linear.size
+    at_last = at_first + first.size
+    x, features, surprise = np.zeros(core), np.ones(count), np.zeros(size)
+    hidden, bend, through = np.zeros(width), np.zeros(width), np.zeros(width)
+    by_feature = np.zeros(count)
+    # The derivative of the core by the weights, before and after a step.
+    old, new = np.zeros((core, weights)), np.zeros((core, weights))
+    for run in range(len(measured)):
+        kept = 0
+        old[:] = 0.0
+        for i in range(core):
+            x[i] = measured[run, opening[run], i] if i < size else 0.0
+        for time in range(opening[run], history + times[-1] + 1):
+            for i in range(core):
+                features[i] = x[i] * reads[i]
+            for a in range(angles):
+                angle = 0.0
+                for s in range(size):
+                    angle += x[s] * radians[s, a]
+                features[core + a], features[core + angles + a] = math.sin(angle), math.cos(angle)
+            for k in range(arrived.shape[2]):
+                features[core + 2 * angles + k] = arrived[run, time, k]
+            hidden[:] = 0.0
+            for k in range(count):
+                for j in range(width):
+                    hidden[j] += features[k] * first[k, j]
+            for j in range(width):
+                gate = 1 / (1 + math.exp(-hidden[j]))
+                bend[j], hidden[j] = gate * (1 + hidden[j] * (1 - gate)), gate * hidden[j]
+
+            for i in range(core):
+                moved = 0.0
+                for k in range(count):
+                    moved += linear[i, k] * features[k]
+                for j in range(width):
+                    moved += last[i, j] * hidden[j]
+                x[i] = min(max(x[i] + stride[i] * moved, -BOUND), BOUND)
+                if not weights:
+                    continue
+                if abs(x[i]) == BOUND:
+                    for p in range(weights):
+                        new[i, p] = 0.0
+                    continue
+                for j in range(width):
+                    through[j] = stride[i] * last[i, j] * bend[j]
+                for k in range(core + 2 * angles):
+                    total = stride[i] * linear[i, k]
+                    for j in range(width):
+                        total += through[j] * first[k, j]
+                    by_feature[k] = total
+                for p in range(weights):
+                    new[i, p] = old[i, p]
+                for k in range(core):
+                    slope = by_feature[k] * reads[k]
+                    for a in range(angles if k < size else 0):
+                        sine, cosine = core + a, core + angles + a
+                        turn = by_feature[sine] * features[cosine]
+                        slope += (turn - by_feature[cosine] * features[sine]) * radians[k, a]
+                    for p in range(weights):
+                        new[i, p] += slope * old[k, p]
+                # Unsigned places need no check for a negative index, so these loops vectorise.
+                for k in range(count):
+                    feature = features[k]
+                    new[i, at_linear + i * count + k] += stride[i] * feature
+                    for j in range(width):
+                        new[i, np.uint64(at_first + k * width + j)] += through[j] * feature
+                for j in range(width):
+                    new[i, np.uint64(at_last + i * width + j)] += stride[i] * hidden[j]
+            for i in range(core):
+                for p in range(weights):
+                    old[i, p] = new[i, p]
+
+            if time < history:
+                for s in range(size):
+                    surprise[s] = (measured[run, time + 1, s] - x[s]) / stride[s]
+                    for p in range(weights):
+                        new[s, p] = -old[s, p] / stride[s]
+                for i in range(core):
+                    for s in range(size):
+                        pull = stride[i] * gain[s, i]
+                        x[i] += pull * surprise[s]
+                        for p in range(weights):
+                            old[i, p] += pull * new[s, p]
+                        if weights:
+                            old[i, s * core + i] += stride[i] * surprise[s]
+            elif time - history == times[kept]:
+                for s in range(size):
+                    states[run, kept, s] = x[s]
+                    for p in range(weights):
+                        slopes[run, kept, s, p] = old[s, p]
+                kept += 1

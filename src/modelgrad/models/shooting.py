@@ -1,0 +1,86 @@
+"""Stretches of a log to run a cell along: each has a history to observe, then a free run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+
+from modelgrad.data.replay import Replay, Window
+from modelgrad.models.sensitivity import Cell
+
+Errors = Float[np.ndarray, "run kept state"]
+
+
+def arrivals(window: Window, delays: Sequence[int] = ()) -> Float[np.ndarray, "row time input"]:
+    """The inputs as they leave their dead times. The longest delay's first rows are used up."""
+    inputs = torch.cat([window.actions, window.disturbances], -1).transpose(0, 1)
+    rows = inputs.double().cpu().numpy()
+    lead, length = max(delays, default=0), rows.shape[1]
+    delays = delays or [0] * rows.shape[2]
+    return np.stack([rows[:, lead - d : length - d, k] for k, d in enumerate(delays)], -1)
+
+
+def recalling_rows(replay: Replay, history: int) -> Int[np.ndarray, " row"]:
+    """The steps with this much of their episode before them, or all if those are too few."""
+    rows = replay.step_rows
+    whole = rows[rows - replay.first_rows[rows] >= history]
+    return whole if 2 * len(whole) >= len(rows) else rows
+
+
+def spread_rows(replay: Replay, history: int, most: int) -> Int[np.ndarray, " row"]:
+    rows = recalling_rows(replay, history)
+    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
+
+
+@dataclass(frozen=True)
+class Shots:
+    """The first four fields are the arguments of `Cell.run`."""
+
+    measured: Float[np.ndarray, "run history+1 state"]
+    arrived: Float[np.ndarray, "run history+time input"]
+    opening: Int[np.ndarray, " run"]
+    times: Int[np.ndarray, " kept"]
+    real: Float[np.ndarray, "run kept state"]
+    # Whether each real state lies within its run's episode, and which member holds it out.
+    valid: Bool[np.ndarray, "run kept"]
+    holder: Int[np.ndarray, "run kept"]
+
+    @classmethod
+    def at(
+        cls,
+        replay: Replay,
+        rows: Int[np.ndarray, " run"],
+        delays: Sequence[int],
+        history: int,
+        horizon: int,
+        kept: int,
+    ) -> Self:
+        """Runs from these rows, each compared with the log at about `kept` times."""
+        lead, every = max(delays), math.ceil(horizon / kept)
+        early = 2 ** np.arange(every.bit_length()) - 1
+        times = np.union1d(early, np.arange(horizon - 1, -1, -every))
+        window = replay.window(rows, lead + history, horizon)
+        states, valid, holder = (
+            part[lead:].transpose(0, 1).cpu().numpy()
+            for part in (window.states, window.valid[..., 0], window.holder[..., 0])
+        )
+        return cls(
+            np.ascontiguousarray(states[:, : history + 1], float),
+            np.ascontiguousarray(arrivals(window, delays)),
+            (valid[:, :history] == 0).sum(1),
+            times,
+            states[:, history + 1 + times].astype(float),
+            valid[:, history + times] > 0,
+            holder[:, history + times].astype(int),
+        )
+
+    def errors(
+        self, cell: Cell, derivatives: bool = False
+    ) -> tuple[Errors, Float[np.ndarray, "run kept state weight"]]:
+        runs = self.measured, self.arrived, self.opening, self.times
+        predicted, slopes = cell.run(*runs, derivatives)
+        return np.nan_to_num(predicted - self.real, nan=1e6), slopes
