@@ -9,6 +9,7 @@ from typing import Any
 from modelgrad.agent import Agent
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.controllers.critic import Critic
+from modelgrad.controllers.guidance import GuidedWorld
 from modelgrad.controllers.methods import UPDATES, new_critic, new_learner, new_policy
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.rig import outlook
@@ -56,7 +57,7 @@ def _learn_network(
     model: Model, settings: ControlSettings, width: int, random: Random, metrics: Metrics
 ) -> tuple[Policy, Critic | None]:
     if settings.reward is None:
-        world = World(model, model.replay())
+        world: World = GuidedWorld(model, model.replay())
     elif settings.method == "mpc":
         raise InputError("method 'mpc' plans for the learned reward only. Use 'gradient'.")
     else:

@@ -16,7 +16,9 @@ from modelgrad.envs.interface import Environment, opened
 from modelgrad.errors import InputError, import_extra
 from modelgrad.models.selection import FEWEST_STEPS, default_width
 from modelgrad.progress import progress
-from modelgrad.rounds import CemRounds, ModelRounds, ReinforceRounds, Rounds
+from modelgrad.rounds import Rounds
+from modelgrad.rounds.direct import CemRounds, ReinforceRounds
+from modelgrad.rounds.modelled import ModelRounds
 from modelgrad.runs.live import LiveRun
 from modelgrad.settings import TrainSettings
 from modelgrad.storage import PathLike, writing

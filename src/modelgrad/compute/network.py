@@ -15,6 +15,9 @@ class Network(nn.Module):
     """SiLU layers beside a linear path. The rows of the input are split evenly among the members.
 
     `gain` scales the last layer's first weights, so that a new network is close to its linear path.
+    With `reach`, the layers see each input level off at that size, so they never extrapolate far.
+    If `gated`, the first layer is multiplied by a linear map of the input: products of states and
+    actions are the commonest thing in physics, and plain layers need much data to imitate them.
     """
 
     def __init__(
@@ -24,27 +27,39 @@ class Network(nn.Module):
         members: int = 1,
         gain: float = 0.1,
         linear_path: bool = True,
+        reach: float | None = None,
+        gated: bool = False,
+        scale: float = 1.0,
     ) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+
+        def drawn(inputs: int, outputs: int, size: float) -> Float[Tensor, "member input output"]:
+            normal = torch.randn(members, inputs, outputs, generator=generator)
+            return normal * (size / math.sqrt(inputs))
+
+        self.reach, self.weights, self.biases = reach, nn.ParameterList(), nn.ParameterList()
         for layer, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
             hidden = layer < len(sizes)
-            weight = torch.randn(members, inputs, outputs, generator=generator) / math.sqrt(inputs)
-            bias = torch.randn(members, 1, outputs, generator=generator)
-            self.weights.append(weight * (1.0 if hidden else gain))
-            self.biases.append(bias * (0.5 if hidden else 0.0))
-        linear = torch.zeros(members, sizes[0], sizes[-1])
-        self.linear = nn.Parameter(linear) if linear_path else None
+            self.weights.append(drawn(inputs, outputs, scale if hidden else gain))
+            self.biases.append(drawn(1, outputs, 0.5 if hidden else 0.0))
+        self.linear = nn.Parameter(drawn(sizes[0], sizes[-1], 0.0)) if linear_path else None
+        gate = [torch.full((members, 1, sizes[1]), 0.5), drawn(*sizes[:2], 0.5)] if gated else []
+        self.gate = nn.ParameterList(gate)
 
     def forward(self, inputs: Float[Tensor, "*time row input"]) -> Float[Tensor, "*time row out"]:
-        *hidden_layers, (weight, bias) = zip(
+        *layers, (weight, bias) = zip(
             self.weights.parameters(), self.biases.parameters(), strict=True
         )
         members, interleaved = len(weight), inputs.ndim == 3 and len(weight) > 1
         split = inputs.unflatten(1, (members, -1)).transpose(0, 1) if interleaved else inputs
-        hidden = split = split.reshape(members, -1, inputs.shape[-1])
-        for hidden_weight, hidden_bias in hidden_layers:
-            hidden = silu(torch.baddbmm(hidden_bias, hidden, hidden_weight))
+        seen = split = split.reshape(members, -1, inputs.shape[-1])
+        if self.reach:
+            seen = (split * (1 / self.reach)).tanh() * self.reach
+        hidden = seen
+        for layer, (layer_weight, layer_bias) in enumerate(layers):
+            hidden = silu(torch.baddbmm(layer_bias, hidden, layer_weight))
+            if self.gate and layer == 0:
+                hidden = hidden * torch.baddbmm(self.gate[0], seen, self.gate[1])
         if self.linear is not None:
             bias = torch.baddbmm(bias, split, self.linear)
         outputs = torch.baddbmm(bias, hidden, weight)

@@ -28,6 +28,12 @@ class Adam:
         # The share of each moving average that is made of gradients, not of its start at zero.
         self.mean_share, self.square_share = self.weights.new_zeros(()), self.weights.new_zeros(())
 
+    def restore(self, weights: Float[Tensor, " weight"]) -> None:
+        """Go back to earlier weights, and forget the gradients since."""
+        self.weights.copy_(weights)
+        for average in (self.mean, self.square, self.mean_share, self.square_share):
+            average.zero_()
+
     def descend(self, loss: Float[Tensor, ""], rate: Float[Tensor, ""] | float) -> None:
         parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         with torch.no_grad():

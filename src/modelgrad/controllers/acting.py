@@ -27,7 +27,11 @@ class PolicyActor:
         random: np.random.Generator | None = None,
         persistence: float = 0.0,
     ) -> None:
-        self.policy, self.observed, self.acted = policy, policy.input_scale(scaling), scaling.actions
+        self.policy, self.observed, self.acted = (
+            policy,
+            policy.input_scale(scaling),
+            scaling.actions,
+        )
         self.random, self.persistence = random, persistence
         self.episodes = np.full(rows, -1)
         sizes = len(self.observed.unit), policy.memory_size, policy.head.size

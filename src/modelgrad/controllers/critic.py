@@ -1,6 +1,7 @@
 """The value of a carry, which stands in for the steps after a short rollout."""
 
 import copy
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -12,24 +13,40 @@ from modelgrad.compute.optimizer import Adam
 Column = Float[Tensor, "time row 1"]
 
 # How far the slow copy moves toward the learning one in each update.
-FOLLOW = 0.05
+FOLLOW = 0.1
+# A typical value, as a share of what a typical reward earned for ever is worth.
 UNIT = 0.3
+REACH = 3.0
 
 
 class Critic(nn.Module):
-    """Values come from a slow copy of the network, so that its targets do not chase it."""
+    """Three things keep it from running away on its own targets: they come from a slow copy, it
+    does not extrapolate, and no value passes what the best or worst reward would earn for ever."""
+
+    # The lowest and the highest reward that it has learned from.
+    extremes: Float[Tensor, "2"]
 
     def __init__(
         self, generator: torch.Generator, inputs: int, width: int, discount: float
     ) -> None:
         super().__init__()
-        self.shape = {"inputs": inputs, "width": width, "discount": discount}
+        self.shape: dict[str, Any] = {"inputs": inputs, "width": width, "discount": discount}
         self.discount, self.unit = discount, UNIT / (1 - discount)
-        self.network = Network([inputs, width, width, 1], generator, linear_path=False)
+        sizes = [inputs, width, width, 1]
+        self.network = Network(sizes, generator, linear_path=False, reach=REACH, scale=0.6)
         self.slow = copy.deepcopy(self.network).requires_grad_(False)
+        self.register_buffer("extremes", torch.zeros(2))
 
     def forward(self, carries: Float[Tensor, "time row carry"]) -> Column:
-        return self.slow(carries) * self.unit
+        values = self.slow(carries) * self.unit
+        lowest, highest = self.extremes / (1 - self.discount)
+        return torch.where(values > highest, highest, torch.where(values < lowest, lowest, values))
+
+    @torch.no_grad()
+    def allow(self, rewards: Float[Tensor, " reward"]) -> None:
+        """Let values reach what these rewards would earn for ever."""
+        seen = torch.cat([self.extremes, rewards.nan_to_num(0, 0, 0)])
+        self.extremes.copy_(torch.stack(seen.aminmax()))
 
     def learn(
         self,
@@ -39,9 +56,11 @@ class Critic(nn.Module):
         weights: Column,
         rate: Float[Tensor, ""],
     ) -> Float[Tensor, ""]:
-        loss = (weights * (self.network(carries) - returns / self.unit).square()).mean()
+        """One update toward these returns. Gives the share of their variance that it missed."""
+        targets = returns / self.unit
+        loss = (weights * (self.network(carries) - targets).square()).mean()
         optimizer.descend(loss, rate)
         with torch.no_grad():
             for slow, quick in zip(self.slow.parameters(), self.network.parameters(), strict=True):
                 slow.lerp_(quick, FOLLOW)
-        return loss
+            return loss / ((weights * (targets - targets.mean()).square()).mean() + 1e-8)

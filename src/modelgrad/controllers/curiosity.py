@@ -9,8 +9,9 @@ from modelgrad.data.trajectories import Trajectories
 
 
 def nothing_found(data: Trajectories, scaling: Scaling) -> bool:
-    """Whether no state has mattered so far: nothing ended, and the actions explain every reward."""
-    if data.terminated.any() or data.rewards is None:
+    """Whether no state has mattered so far: the actions explain every reward, and no end has
+    made a difference to a return."""
+    if data.rewards is None or (data.terminated.any() and data.rewards.any()):
         return False
     steps = data.step_rows
     rewards = scaling.rewards.standardize(data.rewards[steps, None])
@@ -24,8 +25,8 @@ class CuriousWorld(World):
     """Pays for steps on whose outcome the members differ (Pathak et al., 2019)."""
 
     @property
-    def form(self) -> tuple[bool, ...]:
-        return ()
+    def form(self) -> tuple:
+        return (self.model.dynamics.form,)
 
     def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
         actions = rollout.actions

@@ -9,7 +9,10 @@ from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import total_reward
 from modelgrad.controllers.world import Scene, World, imagine
 from modelgrad.data.replay import Replay
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.model import Model
+
+STRETCH = 20
 
 
 @torch.no_grad()
@@ -29,3 +32,22 @@ def imagined_returns(
     rollout = imagine(world, policy, scene, noise)
     centred = total_reward(*world.score(rollout, scene), world.forfeit).view(members, -1).mean(0)
     return centred.numpy() * world.reward_unit + steps * model.scaling.rewards.centre[0]
+
+
+def compare_stretches(
+    model: Model, policy: Policy, data: Trajectories, steps: int
+) -> dict[str, list[float]]:
+    """What the model expected of short stretches of the last `steps`, and what they earned.
+
+    The model has not seen them, and the policy is the one that explored them.
+    """
+    assert data.rewards is not None
+    replay = Replay(data, model.scaling, np.full(len(data.states), -1))
+    rows = replay.step_rows[-steps::STRETCH]
+    ends = np.minimum(rows + STRETCH, replay.last_rows[rows])
+    whole = (ends - rows == STRETCH) | np.isin(ends, data.last_rows[data.terminated])
+    if not whole.any():
+        return {}
+    imagined = imagined_returns(model, policy, replay, rows[whole], STRETCH, explore=True)
+    real = [data.rewards[row:end].sum() for row, end in zip(rows[whole], ends[whole], strict=True)]
+    return {"imagined": imagined.tolist(), "real": np.array(real).tolist()}

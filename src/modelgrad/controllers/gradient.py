@@ -14,22 +14,27 @@ from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
-from modelgrad.controllers.returns import lambda_returns, survival, total_reward
-from modelgrad.controllers.world import Scene, World, imagine
+from modelgrad.controllers.returns import lambda_returns, rewards_to_go, survival, total_reward
+from modelgrad.controllers.world import Column, Scene, World, imagine
 
 TRACE = 0.95
-CRITIC_RATE = 1.0
-SCORE = 0.0
-FIRST = 0
+# The critic's rate, as a multiple of the policy's.
+CRITIC_HASTE = 5.0
+# A round that ends this far below its start, in typical rewards a step, has diverged.
+COLLAPSE = 1.0
+# The slope through a discrete action is only a guess, so this share of the gradient comes from the
+# score function, which is noisy but right. Through discrete states, all of it does.
+SCORE_SHARE = 0.2
+UPDATES_PER_POINT = 20
 
 
 @dataclass(frozen=True)
 class Recipe:
     horizon: int = 16
     rows: int = 32
-    rate: float = 5e-3
-    # The weight of the head's entropy, against a return of typical size.
-    entropy: float = 0.01
+    rate: float = 3e-3
+    # The weight of the head's entropy, in typical rewards.
+    entropy: float = 0.02
     # Whether the policy acts at random in imagination.
     explore: bool = True
 
@@ -46,21 +51,31 @@ class Gradient:
         self._optimizer = Adam(policy.parameters())
         self._critic_optimizer = critic and Adam(critic.network.parameters())
         self._updates: dict[tuple, Captured] = {}
+        # The share of the returns' variance that the critic missed at the end of the last round.
+        self.critic_error: float | None = None
 
-    def learn(self, updates: int, show: Callable[..., None] | None = None) -> float:
-        """One round with a falling rate. Returns the mean reward of a step, as last imagined."""
+    def learn(self, updates: int, show: Callable[..., None] | None = None) -> None:
+        """One round with a falling rate. If it diverges, the policy is put back as it was."""
         recipe, policy, random = self.recipe, self.policy, self.random
         update = self._updates.setdefault(self.world.form, Captured(self._ascend))
-        rows = math.ceil(recipe.rows / (m := self.world.model.architecture.members)) * m
+        members = self.world.model.architecture.members
+        rows = math.ceil(recipe.rows / members) * members
         scenes = self.world.scenes(updates, rows, recipe.horizon, policy.history, random)
-        rates = schedule(recipe.rate, updates, random.device)
+        before, rewards, done = self._optimizer.weights.clone(), [], 0
         with frozen(self.world.model):
-            for done, (scene, rate) in enumerate(zip(scenes, rates, strict=True), start=1):
-                noise = random.normal(recipe.horizon, rows, policy.head.size)
-                (reward,) = update(*scene, noise, rate)
-                if show and done % 20 == 0:
-                    show(done, imagined_reward=float(reward))
-        return float(reward)
+            for rates in schedule(recipe.rate, updates, random.device).split(UPDATES_PER_POINT):
+                totals = torch.zeros(2, device=random.device)
+                for rate, scene in zip(rates, scenes, strict=False):
+                    noise = random.normal(recipe.horizon, rows, policy.head.size)
+                    totals += update(*scene, noise, rate)[0]
+                reward, critic_error = (totals / len(rates)).tolist()
+                rewards.append(reward)
+                done += len(rates)
+                if show and math.isfinite(reward):
+                    show(done, imagined_reward=reward)
+        self.critic_error = critic_error if self.critic and math.isfinite(critic_error) else None
+        if rewards[-1] < rewards[0] - COLLAPSE * (1 + abs(rewards[0])):
+            self._optimizer.restore(before)
 
     def _ascend(
         self,
@@ -68,29 +83,45 @@ class Gradient:
         script: Float[Tensor, "time row cue"],
         noise: Float[Tensor, "time row action"],
         rate: Float[Tensor, ""],
-    ) -> list[Float[Tensor, ""]]:
-        world, head, recipe, scene = self.world, self.policy.head, self.recipe, Scene(past, script)
-        rollout = imagine(world, self.policy, scene, noise if recipe.explore else None)
+    ) -> list[Float[Tensor, "2"]]:
+        """One update. Gives the mean reward of a step, and the critic's error."""
+        world, head, critic, scene = self.world, self.policy.head, self.critic, Scene(past, script)
+        rollout = imagine(world, self.policy, scene, noise if self.recipe.explore else None)
         rewards, continues = world.score(rollout, scene)
         reached = survival(continues.detach())
-        if self.critic and self._critic_optimizer:
-            earned, discounts = world.discounted(rewards, continues, self.critic.discount)
-            values = self.critic(rollout.carries)
-            returns = lambda_returns(earned, discounts, values[1:], TRACE)
-            carries, targets = rollout.carries[:-1].detach(), returns.detach()
-            objective = (reached * returns).mean() if not FIRST else returns[0].mean() / 4
-            if head.discrete and SCORE:
-                advantage = (returns - values[:-1]).detach()
-                objective = (1 - SCORE) * objective + SCORE * 4 * (
-                    reached * advantage * head.log_probability(rollout.outputs, noise)
-                ).mean()
+        if critic:
+            critic.allow(torch.cat([rewards.flatten(), world.forfeit[None]]))
+            earned, discounts = world.discounted(rewards, continues, critic.discount)
+            values = critic(rollout.carries[1:])
+            returns = lambda_returns(earned, discounts, values, TRACE)
+            objective = returns[0].mean()
         else:
             objective = total_reward(rewards, continues, world.forfeit).mean()
-        if recipe.explore:
-            objective = (
-                objective + recipe.entropy * (reached * head.entropy(rollout.outputs)).mean()
+
+        if self.recipe.explore:
+            if head.discrete:
+                if critic:
+                    advantages = returns - critic(rollout.carries[:-1])
+                else:
+                    advantages = _advantages(torch.lerp(world.forfeit, rewards, reached))
+                chosen = head.log_probability(rollout.outputs, noise)
+                scored = (reached * advantages.detach() * chosen).sum(0).mean()
+                share = 1.0 if world.model.signals.one_hot_states else SCORE_SHARE
+                objective = (1 - share) * objective + share * scored
+            entropy = (reached * head.entropy(rollout.outputs)).sum(0).mean()
+            objective = objective + self.recipe.entropy * entropy
+        self._optimizer.descend(-objective / (8 if critic else 1), rate)
+
+        error = torch.zeros_like(rate)
+        if critic and self._critic_optimizer:
+            carries, targets = rollout.carries[:-1].detach(), returns.detach()
+            error = critic.learn(
+                self._critic_optimizer, carries, targets, reached, CRITIC_HASTE * rate
             )
-        self._optimizer.descend(-objective, rate)
-        if self.critic and self._critic_optimizer:
-            self.critic.learn(self._critic_optimizer, carries, targets, reached, rate * CRITIC_RATE)
-        return [(reached * rewards).mean()]
+        return [torch.stack([torch.lerp(world.forfeit, rewards, reached).mean(), error])]
+
+
+def _advantages(rewards: Column) -> Column:
+    """Without a critic: the rewards from each step on, less their mean over the rollouts."""
+    to_go = rewards_to_go(rewards, torch.ones_like(rewards))
+    return to_go - to_go.mean(1, keepdim=True)

@@ -1,6 +1,6 @@
 """One action head for each kind of space: from a network's outputs to actions in standard units.
 
-Standard normal `noise` makes a differentiable draw. Without it, the head gives its likeliest action.
+Standard normal `noise` makes a differentiable draw. Without it, a head gives its likeliest action.
 """
 
 import math
@@ -21,7 +21,7 @@ Column = Float[Tensor, "*batch 1"]
 class BoxHead(nn.Module):
     """A Gaussian squashed by tanh. The outputs are its mean and, through a sigmoid, its spread."""
 
-    NARROWEST, WIDEST = math.log(0.02), math.log(1.0)
+    NARROWEST, WIDEST = math.log(0.08), math.log(1.0)
     discrete = False
 
     def __init__(self, size: int) -> None:
@@ -41,16 +41,17 @@ class BoxHead(nn.Module):
         return -(((drawn - mean) * (-log_spread).exp()).square() / 2 + log_spread).sum(-1, True)
 
     def entropy(self, outputs: Outputs) -> Column:
-        """For each action, roughly: the Gaussian's, less what squashing takes from it."""
+        """For each action: the Gaussian's, less a price for a mean that tanh flattens.
+
+        The price turns steep where tanh saturates, since from there no other gradient leads back.
+        """
         mean, log_spread = self._gaussian(outputs)
-        return (log_spread - SQUASH * mean.square()).mean(-1, True)
+        flattened = mean.square() / 4 + (mean.abs() - 1.5).relu().square()
+        return (log_spread - flattened).mean(-1, True)
 
     def _gaussian(self, outputs: Outputs) -> tuple[Action, Action]:
         mean, spread = outputs.split(self.size, -1)
         return mean, self.NARROWEST + (self.WIDEST - self.NARROWEST) * (spread + 1.5).sigmoid()
-
-
-SQUASH = 0.25
 
 
 class ChoiceHead(nn.Module):

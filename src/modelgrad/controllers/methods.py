@@ -41,20 +41,35 @@ def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic
 def new_learner(
     world: World, policy: Policy, critic: Critic | None, settings: MethodSettings, random: Random
 ) -> Learner:
-    if critic:
-        recipe = Recipe(horizon=settings.horizon or Recipe.horizon)
-        return Gradient(world, policy, critic, recipe, random)
-    horizon = settings.horizon or episode_length(world.model.data)
-    world.from_starts = 0.5
+    if settings.method not in SMALL_LAYERS:
+        return gradient_for(world, policy, critic, settings, random)
+    horizon = _whole_episodes(world, settings)
     if settings.method == "cem":
         return ImaginedCem(world, policy, horizon, random)
-    if settings.method == "reinforce":
-        return ImaginedReinforce(world, policy, horizon, settings.baseline, random)
-    return Gradient(world, policy, None, Recipe(horizon, explore=policy.head.discrete), random)
+    return ImaginedReinforce(world, policy, horizon, settings.baseline, random)
+
+
+def gradient_for(
+    world: World, policy: Policy, critic: Critic | None, settings: MethodSettings, random: Random
+) -> Gradient:
+    if critic is None:
+        recipe = Recipe(_whole_episodes(world, settings), explore=policy.head.discrete)
+        return Gradient(world, policy, None, recipe, random)
+    # Wider networks take more rows, more gently.
+    wideness = max(1, critic.shape["width"] // 64)
+    horizon = settings.horizon or Recipe.horizon
+    recipe = Recipe(horizon, rows=Recipe.rows * wideness, rate=Recipe.rate / wideness)
+    return Gradient(world, policy, critic, recipe, random)
+
+
+def _whole_episodes(world: World, settings: MethodSettings) -> int:
+    """Set the world up for rollouts that no critic closes, and return their length."""
+    world.from_starts = 0.5
+    return settings.horizon or episode_length(world.model.data)
 
 
 def episode_length(data: Trajectories) -> int:
-    """The longest episode, or more if the task ended that one, since a good policy may last longer."""
+    """The longest episode, or twice that if the task ended it: a good policy may last longer."""
     longest = data.lengths.argmax()
     steps = int(data.lengths[longest]) - 1
     return min(2 * steps if data.terminated[longest] else steps, LONGEST_EPISODE)

@@ -15,6 +15,9 @@ Observation = Float[Tensor, "row observation"]
 Action = Float[Tensor, "row action"]
 Memory = Float[Tensor, "row memory"]
 
+# A state far outside the data reads as one this many deviations out, not as a call for full force.
+REACH = 3.0
+
 
 class Decision(NamedTuple):
     action: Action
@@ -89,7 +92,8 @@ class NetworkPolicy(Policy):
         self.states, self.step_size = len(signals.states), len(signals.states) + self.head.size
         self.memory_size = history and 1 + history * self.step_size
         inputs = self.states + history * self.step_size
-        self.network = Network([inputs, *hidden, self.head.outputs], generator)
+        sizes = [inputs, *hidden, self.head.outputs]
+        self.network = Network(sizes, generator, linear_path=False, reach=REACH, scale=0.6)
         self.register_buffer("change", torch.ones(self.states))
 
     def forward(self, observation: Observation, memory: Memory, noise: Action | None) -> Decision:

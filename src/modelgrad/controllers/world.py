@@ -17,6 +17,10 @@ from modelgrad.models.model import Model
 Column = Float[Tensor, "time row 1"]
 Cue = Float[Tensor, "row cue"]
 
+# Imagined states are fenced in this share of their range beyond the data, where nothing is known and
+# a runaway's gradient would drown the rest of its batch.
+LEEWAY, FARTHEST_HIDDEN = 0.5, 100.0
+
 
 class Scene(NamedTuple):
     """All that chance decides about a batch of rollouts, drawn beforehand."""
@@ -46,21 +50,28 @@ class World:
 
     def __init__(self, model: Model, replay: Replay) -> None:
         self.model, self.carry_size = model, model.dynamics.carry_size
-        self.reward_gain, self.forfeit = torch.zeros(2, device=model.dynamics.change.device)
+        zeros = model.dynamics.change.new_zeros
+        self.reward_gain, self.forfeit = zeros(2)
+        self._lowest, self._highest = zeros(2, self.carry_size)
         self.take(replay)
 
     def take(self, replay: Replay) -> None:
         """Follow the model after it has learned from new data."""
-        self.replay = replay
-        (centre,), (unit,) = self.model.scaling.rewards.centre, self.model.scaling.rewards.unit
-        self.reward_unit = float(np.hypot(unit, centre * self.model.terminates)) or 1.0
+        model, self.replay = self.model, replay
+        (centre,), (unit,) = model.scaling.rewards.centre, model.scaling.rewards.unit
+        self.reward_unit = float(np.hypot(unit, centre * model.terminates)) or 1.0
         self.reward_gain.fill_(unit / self.reward_unit)
-        self.forfeit.fill_(-centre / self.reward_unit * self.model.terminates)
+        self.forfeit.fill_(-centre / self.reward_unit * model.terminates)
+        states = model.data.states
+        low, high = model.scaling.states.standardize(np.stack([states.min(0), states.max(0)]))
+        for fence, edge, side in ((self._lowest, low, -1), (self._highest, high, 1)):
+            fence.fill_(side * FARTHEST_HIDDEN)
+            fence[: len(edge)] = torch.from_numpy(edge + side * LEEWAY * (high - low))
 
     @property
-    def form(self) -> tuple[bool, ...]:
-        """What decides which operations a rollout is made of. A captured one is stale if it moves."""
-        return self.model.reward_varies, self.model.terminates
+    def form(self) -> tuple:
+        """What decides the operations in a rollout. A captured one is stale once this changes."""
+        return self.model.reward_varies, self.model.terminates, self.model.dynamics.form
 
     def scenes(
         self, count: int, rows: int, horizon: int, history: int, random: Random
@@ -82,7 +93,10 @@ class World:
         return self.model.dynamics.start(past), past.states[-1], memory
 
     def step(self, carry: Carry, action: Action, cue: Cue) -> tuple[Carry, Observation]:
-        return self.model.dynamics.step(carry, action, action[:, :0], cue)
+        carry, state = self.model.dynamics.step(carry, action, action[:, :0], cue)
+        fenced = carry.detach().clamp(self._lowest, self._highest)
+        fenced = torch.where(fenced == carry, carry, fenced)
+        return fenced, fenced if state is carry else state
 
     def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
         """The reward of each step, and the chance that the episode goes on after it."""

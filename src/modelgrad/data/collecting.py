@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -28,8 +28,11 @@ Actor = Callable[
 class Episode:
     number: int
     state: Float[np.ndarray, " state"]
-    steps: int = 0
-    total_reward: float = 0.0
+    rewards: list[float] = field(default_factory=list)
+
+    @property
+    def total_reward(self) -> float:
+        return sum(self.rewards)
 
 
 class Collector:
@@ -96,9 +99,8 @@ class Collector:
                 "A reward must be one finite number."
             )
         self.journal.step(episode.number, flat, reward, episode.state, bool(terminated))
-        episode.steps += 1
-        episode.total_reward += reward
-        if terminated or truncated or episode.steps >= longest:
+        episode.rewards.append(reward)
+        if terminated or truncated or len(episode.rewards) >= longest:
             self.finished.append(self.running.pop(copy))
 
     def _checked(self, observation: Any) -> Float[np.ndarray, " state"]:

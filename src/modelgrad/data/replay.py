@@ -72,9 +72,6 @@ class Replay:
         ]
         self._sizes = [column.shape[1] for column in columns]
         self._table = torch.from_numpy(np.hstack(columns)).to(device)
-        # Steps that say the most about the task, and that a batch would seldom hold by chance.
-        remarkable = (ends + (abs(columns[3]) > 4))[self.step_rows, 0] > 0
-        self.rare_rows = self.step_rows[remarkable]
         self.first_rows = np.repeat(data.first_rows, data.lengths)
         self.last_rows = np.repeat(data.last_rows, data.lengths)
 

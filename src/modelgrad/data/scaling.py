@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from modelgrad.data.trajectories import Trajectories
-from modelgrad.envs.spaces import action_bounds, observation_groups
+from modelgrad.envs.spaces import action_bounds
 
 Columns = Float[np.ndarray, "*row column"]
 
@@ -62,8 +62,8 @@ class Scaling:
         states, actions = Scale.of(data.states), Scale.of(data.actions[steps])
         if interface := data.signals.interface:
             actions = Scale.between(*action_bounds(interface.action_space))
-            for group in observation_groups(interface.observation_space):
-                states.centre[group], states.unit[group] = 0, 1
+        for group in data.signals.one_hot_states:
+            states.centre[group], states.unit[group] = 0, 1
         rewards = np.zeros(1) if data.rewards is None else data.rewards[steps]
         return cls(states, actions, Scale.of(data.disturbances), Scale.of(rewards[:, None]))
 

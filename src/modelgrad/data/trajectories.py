@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from modelgrad.envs.interface import Interface
-from modelgrad.envs.spaces import action_bounds, column_names, spaces
+from modelgrad.envs.spaces import action_bounds, column_names, observation_groups, spaces
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Signals:
             actions=column_names(acted, "a", action_bounds(acted).shape[1]),
             interface=interface,
         )
+
+    @property
+    def one_hot_states(self) -> list[range]:
+        """The columns of each discrete choice among the states."""
+        return observation_groups(self.interface.observation_space) if self.interface else []
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "interface": self.interface and self.interface.to_json()}

@@ -52,6 +52,11 @@ class Dynamics(nn.Module):
         self.carry_size = self.state_size + architecture.latent
         self.register_buffer("change", torch.ones(self.state_size))
 
+    @property
+    def form(self) -> int:
+        """Changes whenever `step` comes to be made of other operations."""
+        return 0
+
     def calibrate(self, replay: Replay, scaling: Scaling, first: bool) -> None:
         """Take scales from the data, in place. The `first` time, start from a linear fit."""
         now, then = replay.window(replay.step_rows, 0, 1).states

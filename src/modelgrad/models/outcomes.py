@@ -8,14 +8,20 @@ from modelgrad.compute.network import Network
 from modelgrad.data.replay import Replay
 from modelgrad.data.trajectories import Signals
 from modelgrad.models.dynamics import Architecture
+from modelgrad.models.gaussian import loss_and_error
 
 Column = Float[Tensor, "time row 1"]
+
+GATED = False
+# How far beyond the rewards seen a prediction may go, as a share of their distance from the median.
+HEADROOM = 0.25
+# The change of state is read faintly, so that it is used only if the reward depends on it.
+FAINT = 0.3
 
 
 class Outcomes(nn.Module):
     """Two ensembles in standard units. Rows are split evenly among the members."""
 
-    # The range that predicted rewards are held to, so that no policy is paid for leaving the data.
     lowest: Float[Tensor, ""]
     highest: Float[Tensor, ""]
 
@@ -23,25 +29,43 @@ class Outcomes(nn.Module):
         self, signals: Signals, architecture: Architecture, generator: torch.Generator
     ) -> None:
         super().__init__()
-        states, members = len(signals.states), architecture.members
+        states, members, width = len(signals.states), architecture.members, architecture.width
         inputs = 2 * states + len(signals.actions) + len(signals.disturbances)
-        hidden = [architecture.width] * 2
-        self.reward_network = Network([inputs, *hidden, 1], generator, members)
-        self.end_network = Network([states, architecture.width, 1], generator, members, gain=1.0)
+        sizes = [inputs, width, width, 2]
+        self.reward_network = Network(sizes, generator, members, gated=GATED, scale=0.6)
+        self.end_network = Network([states, width, 1], generator, members, gain=1.0, scale=0.6)
         self.register_buffer("lowest", torch.zeros(()))
         self.register_buffer("highest", torch.zeros(()))
 
     def calibrate(self, replay: Replay) -> None:
-        low, high = replay.window(replay.step_rows, 0, 0).rewards.aminmax()
-        self.lowest.copy_(low - (high - low))
-        self.highest.copy_(high + 0.1 * (high - low))
+        rewards = replay.window(replay.step_rows, 0, 0).rewards
+        for bound, seen in zip((self.lowest, self.highest), rewards.aminmax(), strict=True):
+            bound.copy_(seen + HEADROOM * (seen - rewards.median()))
 
     def reward(self, *step: Float[Tensor, "time row _"]) -> Column:
         """From the state, the action, the disturbance and the relative change of state."""
-        return self.reward_network(torch.cat(step, -1))
+        return self._reward_outputs(*step)[..., :1]
 
     def bounded(self, reward: Column) -> Column:
-        return torch.where(reward > self.highest, self.highest, reward)
+        """Held near the rewards seen, so that no policy is paid for leaving the data."""
+        raised = torch.where(reward < self.lowest, self.lowest, reward)
+        return torch.where(reward > self.highest, self.highest, raised)
 
     def end_chance(self, next_state: Float[Tensor, "time row state"]) -> Column:
+        # Scaled so that a new network expects few ends, and can soon draw a sharp edge.
         return (3 * self.end_network(next_state) - 3).sigmoid()
+
+    def reward_loss(
+        self, real: Column, *step: Float[Tensor, "time row _"]
+    ) -> tuple[Column, Column]:
+        return loss_and_error(self._reward_outputs(*step), real)
+
+    def end_loss(
+        self, ends: Column, next_state: Float[Tensor, "time row state"]
+    ) -> tuple[Column, Column]:
+        """The cross-entropy, and the squared error."""
+        chance = self.end_chance(next_state)
+        return -(torch.lerp(1 - chance, chance, ends) + 1e-6).log(), (chance - ends).square()
+
+    def _reward_outputs(self, *step: Float[Tensor, "time row _"]) -> Float[Tensor, "time row 2"]:
+        return self.reward_network(torch.cat([*step[:-1], FAINT * step[-1]], -1))

@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float
+
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.errors import InputError
-from modelgrad.models.accuracy import one_step_error
+from modelgrad.models.accuracy import free_runs
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.fitting import Fitter
 from modelgrad.models.model import Model
@@ -14,8 +17,8 @@ from modelgrad.progress import progress
 from modelgrad.settings import FitSettings, ModelSettings
 
 FEWEST_STEPS = 20
-# History is tried if this share of some state's change goes unexplained, and kept if it halves that.
-UNEXPLAINED = 0.05
+# History is tried if a usual step leaves this share of some state's change unexplained.
+UNEXPLAINED = 0.02
 
 
 def fit(data: Trajectories, **options: Any) -> Model:
@@ -58,7 +61,9 @@ def _fit_environment(data: Trajectories, settings: FitSettings, random: Random) 
 
 
 def default_width(signals: Signals) -> int:
-    return 64 * min(4, math.ceil((len(signals.states) + len(signals.actions)) / 12))
+    """64 units for every dozen quantities, up to 256."""
+    repeated = sum(len(group) - 1 for group in signals.one_hot_states)
+    return 64 * min(4, math.ceil((len(signals.states) - repeated + len(signals.actions)) / 12))
 
 
 def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: Random) -> Fitter:
@@ -70,18 +75,29 @@ def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: R
         "open-loop": {"latent": states + 8, "horizon": min(int(data.lengths.max()) - 1, 50)},
     }[kind]
     width = settings.width or default_width(data.signals)
-    stretch = min(max(data.steps // 4, 1), 25 if data.steps < 2000 else 50)
+    stretch = min(data.steps // 2, 25 if data.steps < 2000 else 50)
     architecture = Architecture(kind, settings.members, width, stretch, **shape)
     return Fitter(Model(data, architecture, random.weights), random)
 
 
 def may_hide_state(model: Model) -> bool:
     """Whether a feed-forward model leaves much unexplained, even of the data that it saw."""
-    seen = model.metrics[-1]["state_train"] or 0
-    return seen * len(model.signals.states) > UNEXPLAINED < one_step_error(model).max()
+    seen = (model.metrics[-1]["state_train"] or 0) * len(model.signals.states)
+    return min(seen, _usual_errors(model)[0].max()) > UNEXPLAINED
 
 
 def history_helps(plain: Model, recurrent: Model) -> bool:
-    without, with_history = one_step_error(plain), one_step_error(recurrent)
-    halved = (with_history < without / 2) & (without > UNEXPLAINED)
-    return bool(halved.any() and with_history.sum() < without.sum())
+    """Whether history cuts some state's held-out error by more than chance would."""
+    (without, count), (with_history, _) = _usual_errors(plain), _usual_errors(recurrent)
+    cut = with_history < without * math.exp(-0.5 - 6 / math.sqrt(count))
+    return bool((cut & (without > UNEXPLAINED)).any() and with_history.sum() < without.sum())
+
+
+def _usual_errors(model: Model) -> tuple[Float[np.ndarray, " state"], int]:
+    """The median squared error of a held-out step, relative to a typical change, and how many.
+
+    Hidden state spoils most steps. A mean would be ruled by the rare hard ones, such as impacts.
+    """
+    runs = free_runs(model, horizon=1)
+    errors = (runs.predicted - runs.real)[0] / model.dynamics.change.cpu().numpy().clip(1e-6)
+    return np.median(errors**2, axis=0), len(errors)

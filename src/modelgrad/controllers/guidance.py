@@ -1,0 +1,58 @@
+"""Two nudges that help a policy learn where the task's own reward says too little."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from modelgrad.controllers.world import Column, Rollout, Scene, World
+from modelgrad.data.replay import Replay
+from modelgrad.models.model import Model
+
+# The added chance of an end in each step, at one deviation from the middle of the data.
+HAZARD = 0.01
+# Rewards this many deviations up are a goal, if all others lie within the second of each other.
+RARE, FLAT = 3.0, 0.3
+# The strength of the pull to a goal, and the variance assumed of a goal that was seen only once.
+PULL, GOAL_VARIANCE = 0.5, 0.1
+
+
+class GuidedWorld(World):
+    """Where an end is bad, leaving the data risks one: ends not met yet, such as the rail's limit
+    under a slowly drifting cart, must lie out there. Where the reward is rare, the states that
+    earned it pull, since a spike has no slope from afar. That stops once it is no longer rare."""
+
+    def __init__(self, model: Model, replay: Replay) -> None:
+        size, zeros = model.dynamics.state_size, model.dynamics.change.new_zeros
+        self._goal, self._axes, self._usual = zeros(size), zeros(size, size), zeros(())
+        super().__init__(model, replay)
+
+    def take(self, replay: Replay) -> None:
+        super().take(replay)
+        steps = replay.window(replay.step_rows, 0, 1)
+        rewards, ends, states = steps.rewards[0, :, 0], steps.ends[0, :, 0], steps.states[1]
+        self.fatal = bool(self.forfeit < 0 and rewards[ends > 0].mean() < 1)
+        rare = rewards > RARE
+        self.has_goal = bool(rare.any() and rewards[~rare].std() < FLAT)
+        if self.has_goal:
+            self._goal.copy_(states[rare].mean(0))
+            offsets = states[rare] - self._goal
+            prior = GOAL_VARIANCE * torch.eye(len(self._goal), device=states.device)
+            spread = (offsets.T @ offsets + prior) / (len(offsets) + 1)
+            self._axes.copy_(torch.linalg.cholesky(spread).inverse().T)
+            self._usual.copy_(self._remoteness(states).mean())
+
+    @property
+    def form(self) -> tuple:
+        return *super().form, self.fatal, self.has_goal
+
+    def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
+        rewards, continues = super().score(rollout, scene)
+        states = rollout.observations[1:]
+        if self.has_goal:
+            rewards = rewards - PULL * (self._remoteness(states) - self._usual)
+        if self.fatal:
+            continues = continues / (1 + HAZARD * states.square().mean(-1, keepdim=True))
+        return rewards, continues
+
+    def _remoteness(self, states: Float[Tensor, "*row state"]) -> Float[Tensor, "*row 1"]:
+        return (1 + ((states - self._goal) @ self._axes).square().sum(-1, keepdim=True)).log()

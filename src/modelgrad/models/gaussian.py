@@ -1,0 +1,27 @@
+"""Predicting a mean together with the noise around it."""
+
+from jaxtyping import Float
+from torch import Tensor
+
+Values = Float[Tensor, "*row value"]
+
+# The range of the noise's logarithm, for values whose typical size is 1.
+QUIETEST, LOUDEST = -5.0, 2.0
+
+
+def mean_and_log_spread(outputs: Float[Tensor, "*row 2*value"]) -> tuple[Values, Values]:
+    mean, spread = outputs.chunk(2, -1)
+    return mean, QUIETEST + (LOUDEST - QUIETEST) * (spread + 0.5).sigmoid()
+
+
+def loss_and_error(
+    outputs: Float[Tensor, "*row 2*value"], target: Values
+) -> tuple[Float[Tensor, "*row 1"], Float[Tensor, "*row 1"]]:
+    """The beta-NLL of Seitzer et al. (2022) with beta 1/2, and the squared error.
+
+    It spends precision where precision is possible, without giving up on what is hard to predict.
+    """
+    mean, log_spread = mean_and_log_spread(outputs)
+    error = (mean - target).square()
+    loss = (error * (-2 * log_spread).exp() / 2 + log_spread) * log_spread.detach().exp()
+    return loss.mean(-1, keepdim=True), error.mean(-1, keepdim=True)
