@@ -10,7 +10,7 @@ from jaxtyping import Float
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.gradient import Gradient, Recipe
 from modelgrad.controllers.methods import SMALL_LAYERS, Learner, new_learner
-from modelgrad.controllers.rig.linear import Layout, linear_quadratic, logged_chain
+from modelgrad.controllers.rig.linear import Gains, Layout, linear_quadratic, logged_chain
 from modelgrad.controllers.rig.regulator import Regulator
 from modelgrad.controllers.rig.rig_world import RigWorld
 from modelgrad.controllers.rig.survey import survey
@@ -20,12 +20,16 @@ from modelgrad.controllers.world import imagine
 from modelgrad.models.model import Model
 from modelgrad.settings import ControlSettings
 
-WIDTH, ROWS, RATE = 32, 32, 1e-3
+WIDTH, ROWS, RATE = 32, 48, 8e-3
 # A rollout lasts this many times the rig's pace, within these numbers of rows.
 PACES, SHORTEST, LONGEST = 5, 60, 300
 # Imagined steps in a row that each method may take in all, which sets its number of updates.
-STEPS = {"gradient": 120_000, "cem": 6_000, "reinforce": 60_000}
+STEPS = {"gradient": 150_000, "cem": 6_000, "reinforce": 60_000}
 START = "best"
+BRIEF = 0.25
+BAND = 0.5
+KEEN = 4
+HUSH = 50
 
 
 class Design:
@@ -43,7 +47,6 @@ class Design:
         bare = self._regulator([])
         layout = Layout(bare)
         chain = logged_chain(world.model, layout)
-        self._scale(bare, layout, chain)
         contest = Contest(world, bare, self.horizon, self.random)
         plain = contest.tuned_pid() if world.task.tracked else layout.zeros()
         lq = linear_quadratic(chain, world.model, layout, world.survey)
@@ -52,7 +55,7 @@ class Design:
 
         width = settings.width or WIDTH
         blank = self._regulator(SMALL_LAYERS.get(settings.method, [width, width]))
-        self._scale(blank, layout, chain)
+        self._scale(blank, layout, chain, plain)
         regulator = install(blank, [start])
         self._learner(regulator).learn(self.updates, show)
         # Learning can go astray, and then the linear start is the better controller.
@@ -80,8 +83,8 @@ class Design:
         """A regulator that keeps the task's bounds, rates and limits, and has no gains yet."""
         world, task, survey = self.world, self.world.task, self.world.survey
         signals, scaling = world.model.signals, world.model.scaling
-        memory = max(survey.pace, (task.settle or 0) / 2, 4)
-        lags = [1.0, *(2.0**power for power in range(math.ceil(math.log2(memory)) + 1))]
+        memory = max(survey.pace / 2, (task.settle or 0) / 4, 4)
+        lags = [1.0, *(2.0**power for power in range(round(math.log2(memory)) + 1))]
         side, edge, slope = _guards(world)
         track = [signals.states[index] for index in task.tracked]
         regulator = Regulator(
@@ -95,6 +98,9 @@ class Design:
         turns *= turns > survey.widths
         steered = np.linalg.pinv(survey.final_gain[:, task.tracked])
         idle = np.eye(len(rates)) - np.linalg.pinv(steered) @ steered
+        rests = survey.states[world.allowed_points | ~world.allowed_points.any()]
+        ends = np.stack([rests.min(0) - survey.spans / 10, rests.max(0) + survey.spans / 10])
+        lowest, highest = ends.clip(*world.aims)[:, task.tracked]
         _fill(
             regulator,
             low=survey.bounds[0],
@@ -102,6 +108,8 @@ class Design:
             rate=np.maximum(rates - slack, rates / 2) * scaling.actions.gain,
             safe=scaling.actions.standardize(task.safe),
             turn=np.hstack([turns, np.zeros(len(signals.disturbances)), turns[task.tracked]]),
+            lowest=lowest,
+            highest=highest,
             side=side,
             edge=edge,
             slope=slope[..., None],
@@ -111,15 +119,35 @@ class Design:
         return regulator.to(self.random.device)
 
     def _scale(
-        self, regulator: Regulator, layout: Layout, chain: Float[np.ndarray, "row stage signal"]
+        self,
+        regulator: Regulator,
+        layout: Layout,
+        chain: Float[np.ndarray, "row stage signal"],
+        pid: Gains,
     ) -> None:
         """Give the regulator the usual size of each feature and action."""
         survey, sizes = self.world.survey, np.ones(layout.size)
         spans, ranges = survey.spans[layout.tracked], np.ptp(survey.bounds, axis=0).clip(1e-6)
         measured = np.hstack([layout.states, layout.disturbances])
         sizes[measured] = 2 * chain[..., : measured.shape[1]].std(0).clip(1e-3)
-        sizes[layout.set_points], sizes[layout.last] = spans / 2, ranges
-        sizes[layout.error], sizes[layout.fine_error] = spans / 4, spans / 25
+        # The error at which the PID calls for half of an action's range.
+        band = np.minimum(
+            spans / 2, BAND / (abs(pid.direct[layout.error]) / ranges).max(1).clip(1e-9)
+        )
+        sizes[layout.set_points] = band
+        sizes[layout.set_points[0]] = spans / 2
+        # A brief action does little to a slow rig, and much feedback of it would only oscillate.
+        brevity = np.maximum(BRIEF * survey.pace / np.append(1, layout.lags), 1)
+        sizes[layout.last] = brevity[:, None] * ranges
+        sizes[layout.last[1:]] /= KEEN
+        sizes[layout.set_points[1:]] *= brevity[1:, None]
+        # Noise that fills a feature would reach every hidden unit, and so the action.
+        noise = HUSH * survey.noise / np.append(1, layout.lags)[:, None] ** 0.5
+        sizes[layout.states] = np.maximum(sizes[layout.states], noise)
+        sizes[layout.error], sizes[layout.fine_error] = (
+            band,
+            np.maximum(band / 5, noise[0, layout.tracked] / 5),
+        )
         # The search without gradients takes large steps in the weights.
         authority = ranges / (2 if self.settings.method == "gradient" else 20)
         _fill(regulator, sensitivity=1 / sizes, authority=authority)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from modelgrad.controllers.rig.linear import Layout
 from modelgrad.controllers.rig.regulator import Regulator
@@ -24,15 +24,10 @@ CASES = {
 UNSETTLED = 0.1
 
 
-def allowed_points(world: RigWorld) -> Bool[np.ndarray, " point"]:
-    states = world.survey.states
-    return ((world.aims[0] <= states) & (states <= world.aims[1])).all(1)
-
-
 def reach(world: RigWorld) -> list[str]:
     """Sentences on the set points that can be held, and on the limits' margins."""
     survey, task, scale = world.survey, world.task, world.model.scaling.states
-    names, allowed, notes = world.model.signals.states, allowed_points(world), []
+    names, allowed, notes = world.model.signals.states, world.allowed_points, []
     for end, state in zip(*np.nonzero(np.isfinite(world.aims)), strict=True):
         aim = world.aims[end, state] * scale.unit[state] + scale.centre[state]
         notes.append(
@@ -55,7 +50,7 @@ def reach(world: RigWorld) -> list[str]:
 def responses(world: RigWorld, regulator: Regulator, pid: Regulator, steps: int) -> dict[str, Any]:
     """A record of one step of the set points in each case: the ensemble's mean, in user units."""
     model, survey, tracked = world.model, world.survey, world.task.tracked
-    allowed, members = allowed_points(world), model.architecture.members
+    allowed, members = world.allowed_points, model.architecture.members
     points = np.flatnonzero(allowed if allowed.any() else ~allowed)
     points = points[survey.states[points, tracked[0]].argsort()]
     first, second = points[len(points) // 4], points[3 * len(points) // 4]

@@ -60,6 +60,9 @@ class Regulator(Policy):
     high: Float[Tensor, " action"]
     rate: Float[Tensor, " action"]
     safe: Float[Tensor, " action"]
+    # The range of set points within which a step is worth a kick of the action.
+    lowest: Float[Tensor, " tracked"]
+    highest: Float[Tensor, " tracked"]
     # The period of each observed angle, and 0 for any other column.
     turn: Float[Tensor, " observation"]
     # A limit holds where states @ side <= edge. Moving the tracked states by e moves the left side
@@ -112,6 +115,8 @@ class Regulator(Policy):
             "high": torch.ones(actions),
             "rate": torch.full((actions,), 2.0),
             "safe": torch.zeros(actions),
+            "lowest": torch.full((tracked,), -10.0),
+            "highest": torch.full((tracked,), 10.0),
             "turn": torch.zeros(sum(self.observed)),
             "side": torch.zeros(states, limits),
             "edge": torch.zeros(limits),
@@ -173,15 +178,16 @@ class Regulator(Policy):
                 (observation < -half).float() - (observation > half).float()
             )
         states, disturbances, set_points = observation.split(self.observed, -1)
-        error = set_points
+        error = aims = set_points
         if self.tracked:
             now = states @ self.picker
             error = self._within_limits(set_points - now, states)
-            set_points = now + error if len(self.edge) else set_points
+            aims, set_points = now + error, torch.clamp(set_points, self.lowest, self.highest)
+        # The aims move with a limited state, so their gaps would be a hidden derivative of it.
         signals = torch.cat([states, disturbances, set_points, last], -1)
         filters = torch.lerp(torch.cat([signals] * len(self.shape["lags"]), -1), filters, started)
         gaps = torch.cat([signals, filters[:, : -self.signal_size]], -1) - filters
-        features = torch.cat([signals, gaps, error, error], -1)
+        features = torch.cat([states, disturbances, aims, last, gaps, error, error], -1)
         return Reading(features, error, torch.addcmul(filters, gaps, self.speeds))
 
     def _within_limits(self, error: Tracked, states: Float[Tensor, "row state"]) -> Tracked:

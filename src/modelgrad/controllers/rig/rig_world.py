@@ -19,13 +19,20 @@ from modelgrad.models.model import Model
 
 # Costs are counted against an error as large as a tracked state's span, or a reward's spread.
 # These are for passing a limit, and for leaving the data, by a state's whole range.
-TRESPASS, STRAY = 30.0, 2.0
-# For moving an action across its range, for each row of the rig's pace, and at most.
-MOVE, DEAREST_MOVE = 0.01, 0.3
+TRESPASS, STRAY = 25.0, 2.0
+# For moving an action across its range, and for doing so once things should have calmed down.
+MOVE, CHATTER = 0.03, 0.3
+# The share of its range that an action may move in a calm step for nothing.
+CALM_MOVE = 0.015
+# Errors under this share of a span count the most, so that small steps and offsets are not ignored.
+NEAR, COARSE = 0.03, 0.6
 # For the members' variance about what a reward-seeking policy leads to.
 DISAGREEMENT = 1.0
+STEEPEST = 5.0
+OFFSET = 1.0
+EXCESS = 0.02
 # Below these shares of a span and a range, an error and a move cost their square.
-FINE_ERROR, FINE_MOVE = 0.005, 0.01
+FINE_ERROR, FINE_MOVE = 0.0005, 0.005
 # The share of a state's range, and the deviations of its noise, that are kept clear of a limit.
 MARGIN, MARGIN_NOISE = 0.02, 3.0
 
@@ -41,7 +48,7 @@ class RigWorld(World):
 
     def __init__(self, model: Model, replay: Replay, task: Task, survey: Survey) -> None:
         super().__init__(model, replay)
-        self.task, self.survey, self.author = task, survey, Author(replay, task, survey)
+        self.task, self.survey = task, survey
         self.parts = [self.carry_size, *[len(model.signals.actions)] * 2]
         self.carry_size = sum(self.parts)
         self.seeks_reward = bool(task.reward) or not task.tracked
@@ -55,6 +62,10 @@ class RigWorld(World):
         inward = np.array([[1], [-1]]) * margins(survey, limits)
         # The regulator aims a whole margin inside each limit, and pays from half a margin on.
         self.aims = limits + inward
+        self.allowed_points = (
+            (self.aims[0] <= survey.states) & (survey.states <= self.aims[1])
+        ).all(1)
+        self.author = Author(replay, task, survey, self.allowed_points)
         self.limited = bool(np.isfinite(limits).any())
 
         tensor = self.forfeit.new_tensor
@@ -66,8 +77,7 @@ class RigWorld(World):
         self._picker = tensor(np.eye(len(moved))[:, task.tracked])
         self._spans = tensor(survey.spans[task.tracked])
         self._error_weights = tensor(task.error_weights / max(1, len(task.tracked)))
-        move = min(MOVE * survey.pace, DEAREST_MOVE) / len(task.move_weights)
-        self._move_weights = tensor(move * task.move_weights)
+        self._move_weights = tensor(task.move_weights)
         self._reward_weight = 1.0
         if task.reward and task.tracked:
             spans = (survey.spans * model.scaling.states.unit)[task.tracked]
@@ -87,13 +97,20 @@ class RigWorld(World):
         past, script = self.replay.unpack(scene.past), self.author.unpack(scene.script[0])
         earlier = past.between(-1 - policy.history, -1)
         seen = torch.cat([earlier.states, earlier.disturbances, earlier.states @ self._picker], -1)
-        memory = policy.recall(seen, earlier.actions, earlier.valid) * script.handed_over
+        # At a hand-over the integrator cancels whatever the weights ask for. A gradient that did
+        # not know this would push them on for ever.
+        with torch.enable_grad():
+            memory = policy.recall(seen, earlier.actions, earlier.valid) * script.handed_over
         carry = torch.cat([self.model.dynamics.start(past), *[earlier.actions[-1]] * 2], -1)
         observation = torch.cat([past.states[-1], past.disturbances[-1], script.set_points], -1)
         return carry, observation, memory
 
     def step(self, carry: Carry, action: Action, cue: Cue) -> tuple[Carry, Observation]:
         script = self.author.unpack(cue)
+        if action.requires_grad:
+            # A rollout that oscillates has a gradient without bound, which would drown the others.
+            steepest = STEEPEST / len(action) / self._ranges
+            action.register_hook(lambda slope: torch.minimum(slope, steepest).maximum(-steepest))
         inner, last, arrived = carry.split(self.parts, -1)
         arrived = torch.lerp(arrived, torch.lerp(action, last, script.late), script.speed)
         felt = torch.addcmul(script.load, arrived, script.gain)
@@ -107,26 +124,37 @@ class RigWorld(World):
         script, actions = self.author.unpack(scene.script), rollout.actions
         seen = rollout.observations[..., : len(self._widths)]
         states = seen[1:] - script.noise
-        moves = (actions[1:] - actions[:-1]) / self._ranges
-        cost = _total(_size(moves, FINE_MOVE) * self._move_weights)
-        cost = torch.cat([torch.zeros_like(cost[:1]), cost])
-        cost = cost + STRAY * _total(_tamed(_beyond(states, self._covered) / self._widths))
+        cost = self._restlessness(rollout) + STRAY * _total(
+            _tamed(_beyond(states, self._covered) / self._widths)
+        )
         if self.limited:
-            cost = cost + TRESPASS * _total(_tamed(_beyond(states, self._allowed) / self._widths))
+            # By the root mean square, since a brief trespass is nearly as bad as a long one.
+            over = _tamed(_beyond(states, self._allowed) / self._widths)
+            cost = cost + TRESPASS * _total((over.square().mean(0, keepdim=True) + 1e-8).sqrt())
         if self.task.tracked:
             errors = (states @ self._picker - script.targets.clamp(*self._targets)) / self._spans
-            cost = cost + _total(_tamed(_size(errors, FINE_ERROR)) * self._error_weights)
-        else:
-            # Beyond a bound no gradient reaches the action, so something must call it back.
-            cost = cost + 0.1 * _total(
-                _tamed(_beyond(rollout.outputs, self._bounds) / self._ranges)
-            )
+            sizes = _size(errors, FINE_ERROR)
+            felt = NEAR * _tamed(sizes / NEAR) + COARSE * _tamed(sizes)
+            offsets = _size(errors[-max(1, len(errors) // 6) :].mean(0), FINE_ERROR)
+            felt = felt + OFFSET * NEAR / 3 * _tamed(3 * offsets / NEAR)
+            cost = cost + _total(felt * self._error_weights)
+        # Beyond a bound no gradient reaches the action, so something must call it back.
+        cost = cost + EXCESS * _total(_tamed(_beyond(rollout.outputs, self._bounds) / self._ranges))
         if self.model.terminates:
             cost = cost + self.model.outcomes.end_chance(states)
         if self.seeks_reward:
             states = torch.cat([seen[:1], states]).clamp(*self._covered)
             cost = cost - self._reward_weight * self._reward(states, actions, script)
         return -cost, torch.ones_like(cost)
+
+    def _restlessness(self, rollout: Rollout) -> Column:
+        """A small price for every move, and a steep one for chatter at the end of a rollout."""
+        # A little of what the bounds cut off counts too, or flapping between them has no gradient.
+        actions = torch.lerp(rollout.actions, rollout.outputs, 0.1)
+        moves = (actions - torch.cat([actions[:1], actions[:-1]])) / self._ranges
+        sizes = _tamed(_size(moves, FINE_MOVE)) * self._move_weights
+        chatter = (sizes[-max(1, len(sizes) // 6) :].mean(0) - CALM_MOVE).relu()
+        return (MOVE * sizes + CHATTER * chatter).mean(-1, keepdim=True)
 
     def _reward(
         self, states: Float[Tensor, "time+1 row state"], actions: Tensor, script: Script

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from modelgrad.controllers.rig.survey import Survey
@@ -18,7 +18,8 @@ GAIN_ERROR = 1.4
 LOAD = 0.05
 # The shares of rollouts with a whole step of extra delay, with a start in the midst of the log's
 # motion, and with a regulator that is switched on and not handed over to.
-LATE, MOVING, FRESH = 0.25, 0.15, 0.2
+LATE, MOVING, FRESH = 0.25, 0.15, 0.3
+QUIET = 0.25
 
 
 class Script(NamedTuple):
@@ -44,7 +45,12 @@ class Script(NamedTuple):
 class Author:
     """Writes scenes for one rig and one task."""
 
-    def __init__(self, replay: Replay, task: Task, survey: Survey) -> None:
+    def __init__(
+        self, replay: Replay, task: Task, survey: Survey, allowed: Bool[np.ndarray, " point"]
+    ) -> None:
+        """Few rollouts start from operating points that the limits do not allow."""
+        odds = np.where(allowed, 1, 0.05)
+        self.odds = odds / odds.sum()
         self.replay, self.task, self.survey = replay, task, survey
         self.states, self.actions = survey.states.shape[1], survey.actions.shape[1]
         tracked, disturbances = len(task.tracked), len(replay.data.signals.disturbances)
@@ -61,7 +67,7 @@ class Author:
         def chance(share: float) -> np.ndarray:
             return random.random((rows, 1)) < share
 
-        points = random.integers(len(survey.rows), size=rows)
+        points = random.choice(len(self.odds), rows, p=self.odds)
         resting = ~chance(MOVING) & survey.settles
         past = self._past(points, before, resting)
         window = self.replay.unpack(past.cpu())
@@ -70,13 +76,12 @@ class Author:
 
         now = state[:, self.task.tracked]
         first = self._set_points(now, random)
-        second, loaded = self._set_points(first, random), chance(0.5)
-        later = np.arange(horizon + 1)[:, None, None] >= horizon * random.uniform(
-            0.4, 0.7, (rows, 1)
-        )
+        second, loaded, fresh = self._set_points(first, random), chance(0.5), chance(FRESH)
+        when = horizon * (random.uniform(0.35, 0.6, (rows, 1)) + chance(QUIET))
+        later = np.arange(horizon + 1)[:, None, None] >= when
         set_points = np.where(later & ~loaded, second, first)
 
-        gain = GAIN_ERROR ** random.uniform(-1, 1, shape)
+        gain = GAIN_ERROR ** np.cos(np.pi * random.random(shape))
         load = LOAD * np.ptp(survey.bounds, axis=0) * random.standard_normal(shape)
         # A slow rig's dead time may be off by more than the one step that `late` can add.
         lag = max(0, 0.1 * survey.pace - 1) * random.random(shape) * chance(0.5)
@@ -91,8 +96,8 @@ class Author:
             late=np.where(chance(LATE), 1, random.random(shape) * chance(LATE)),
             speed=1 / (1 + lag),
             gain=gain,
-            load=(1 - gain) * action + load * (later & loaded)[1:],
-            handed_over=~chance(FRESH),
+            load=(1 - gain) * action + load * (later & loaded | fresh)[1:],
+            handed_over=~fresh,
         )
         return Scene(past, script.to(past.device))
 
@@ -145,7 +150,8 @@ class Author:
         """Steps of all sizes toward operating points, from within the range of those."""
         rests = self.survey.states[:, self.task.tracked]
         now = now.clip(rests.min(0), rests.max(0))
-        return now + (random.choice(rests, len(now)) - now) * random.random((len(now), 1))
+        shares = np.minimum(1.15 * random.random((len(now), 1)), 1) ** 2
+        return now + (random.choice(rests, len(now)) - now) * shares
 
     def _paced(
         self,
