@@ -81,11 +81,15 @@ def _learn_regulator(
 
     design = Design(model, settings, random)
     note(design.world.task.notes, logging.WARNING)
+    if not design.world.limits.attainable:
+        note(
+            ["No operating point lies within the limits, so they may not be kept."], logging.WARNING
+        )
     note(outlook.reach(design.world), logging.INFO)
     with _recording(design.updates, metrics) as record:
         regulator, pid = design.learn(record)
     if pid:
-        metrics.append(outlook.responses(design.world, regulator, pid, design.horizon))
+        metrics.append(outlook.responses(design.world, regulator, pid))
         note(outlook.doubts(metrics[-1]), logging.WARNING)
     return regulator
 

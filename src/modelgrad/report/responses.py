@@ -42,15 +42,16 @@ def responses(run: Run) -> Section | None:
         [_plot(record, *columns[0], case=case) for case in range(1, len(record["cases"]))],
     )
     gains = (
-        f"{action} from {state}: P {number(p)}, I {number(i)}, D {number(d)}"
-        for (state, action), (p, i, d) in zip(
-            product(tracked, signals.actions), np.reshape(record["pid_gains"], (-1, 3)), strict=True
+        f"from {state} to {action}, P {number(p)}, I {number(i)}, D {number(d)} and set point "
+        f"weight {number(1 + direct / (p or 1))}"
+        for (state, action), (p, i, d, direct) in zip(
+            product(tracked, signals.actions), np.reshape(record["pid_gains"], (-1, 4)), strict=True
         )
     )
     text = [
         "These are the model's predictions, not measurements. The PID was tuned on the same model "
         "for the same task, and has the same bounds, anti-windup and handling of limits.",
-        f"Its gains, with time in rows. {'; '.join(list(gains)[:MOST_PLOTS])}.",
+        f"Its gains, with time in rows: {'; '.join(list(gains)[:MOST_PLOTS])}.",
     ]
     return Section("Step responses", text, [as_modelled, changed], _scores(record))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,26 +11,24 @@ from jaxtyping import Float
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.gradient import Gradient, Recipe
 from modelgrad.controllers.methods import SMALL_LAYERS, Learner, new_learner
-from modelgrad.controllers.rig.linear import Gains, Layout, linear_quadratic, logged_chain
+from modelgrad.controllers.rig.linear import Chain, Gains, Layout, linear_quadratic, logged_chain
 from modelgrad.controllers.rig.regulator import Regulator
 from modelgrad.controllers.rig.rig_world import RigWorld
-from modelgrad.controllers.rig.survey import survey
+from modelgrad.controllers.rig.survey import Survey, survey
 from modelgrad.controllers.rig.task import read_task
 from modelgrad.controllers.rig.tuning import Contest, install
 from modelgrad.controllers.world import imagine
 from modelgrad.models.model import Model
 from modelgrad.settings import ControlSettings
 
-WIDTH, ROWS, RATE = 32, 48, 8e-3
+WIDTH, ROWS, RATE = 32, 48, 1e-2
 # A rollout lasts this many times the rig's pace, within these numbers of rows.
 PACES, SHORTEST, LONGEST = 5, 60, 300
-# Imagined steps in a row that each method may take in all, which sets its number of updates.
+# A method's updates times the horizon, which keeps its running time about the same on any rig.
 STEPS = {"gradient": 150_000, "cem": 6_000, "reinforce": 60_000}
-START = "best"
-BRIEF = 0.25
-BAND = 0.5
-KEEN = 4
-HUSH = 50
+# What an output of 1 does to an action, as a share of its range. Without the model's gradient,
+# steps in the weights are large or noisy, and must not undo the linear start.
+AUTHORITY = {"gradient": 0.5, "cem": 0.05, "reinforce": 0.05}
 
 
 class Design:
@@ -37,70 +36,67 @@ class Design:
         self.settings, self.random = settings, random
         task, replay = read_task(model, settings), model.replay()
         self.world = RigWorld(model, replay, task, survey(model, replay, task, random))
+        # REINFORCE does not differentiate the memory, so it would misread a hand-over.
+        self.world.author.hands_over = settings.method != "reinforce"
         natural = min(max(PACES * self.world.survey.pace, SHORTEST), LONGEST)
-        self.horizon = max(2, settings.horizon or max(natural, round(2 * (task.settle or 0))))
+        self.horizon = settings.horizon or max(natural, 2 * min(round(task.settle or 0), LONGEST))
         self.updates = settings.updates or STEPS[settings.method] // max(self.horizon, SHORTEST)
 
     def learn(self, show: Callable[..., None]) -> tuple[Regulator, Regulator | None]:
         """The regulator and, where states are tracked, the PID tuned on the same model."""
-        world, settings = self.world, self.settings
-        bare = self._regulator([])
-        layout = Layout(bare)
-        chain = logged_chain(world.model, layout)
+        world, settings, bare = self.world, self.settings, self._blank(hidden=[])
         contest = Contest(world, bare, self.horizon, self.random)
-        plain = contest.tuned_pid() if world.task.tracked else layout.zeros()
-        lq = linear_quadratic(chain, world.model, layout, world.survey)
-        start = contest.best({"best": [plain, *lq], "pid": [plain], "lq": lq}[START])
-        self.debug = contest.scores([plain, *lq])
+        layout, chain = contest.layout, logged_chain(world.model, contest.layout)
+        pid = contest.tuned_pid() if world.task.tracked else layout.zeros()
+        start = contest.best([pid, *linear_quadratic(chain, world.model, layout, world.survey)])
 
-        width = settings.width or WIDTH
-        blank = self._regulator(SMALL_LAYERS.get(settings.method, [width, width]))
-        self._scale(blank, layout, chain, plain)
-        regulator = install(blank, [start])
-        self._learner(regulator).learn(self.updates, show)
+        blank = self._blank(SMALL_LAYERS.get(settings.method, [settings.width or WIDTH] * 2))
+        sizes = _feature_sizes(layout, world.survey, chain, pid)
+        authority = AUTHORITY[settings.method] * world.survey.ranges
+        _fill(blank, sensitivity=1 / sizes, authority=authority)
+        learned = install(blank, [start])
+        self._learner(learned).learn(self.updates, show)
         # Learning can go astray, and then the linear start is the better controller.
-        regulator = self._better(regulator, install(blank, [start]))
-        return regulator, install(bare, [plain]) if world.task.tracked else None
+        regulator = self._better(install(blank, [start]), learned)
+        return regulator, install(bare, [pid]) if world.task.tracked else None
 
     def _learner(self, regulator: Regulator) -> Learner:
         if self.settings.method == "gradient":
             recipe = Recipe(horizon=self.horizon, rows=ROWS, rate=RATE, explore=False)
             return Gradient(self.world, regulator, None, recipe, self.random)
-        settings = ControlSettings(**{**vars(self.settings), "horizon": self.horizon})
+        settings = replace(self.settings, horizon=self.horizon)
         return new_learner(self.world, regulator, None, settings, self.random)
 
     @torch.no_grad()
     def _better(self, *regulators: Regulator) -> Regulator:
         world, rows = self.world, 64 * self.world.model.architecture.members
         (scene,) = world.scenes(1, rows, self.horizon, Regulator.history, self.random)
-        scores = [
-            world.score(imagine(world, each, scene, None), scene)[0].mean() for each in regulators
-        ]
-        self.debug2 = scores
-        return regulators[int(torch.stack(scores).nan_to_num(-torch.inf).argmax())]
+        rollouts = (imagine(world, each, scene, None) for each in regulators)
+        scores = torch.stack([world.score(rollout, scene)[0].mean() for rollout in rollouts])
+        return regulators[int(scores.nan_to_num(-torch.inf).argmax())]
 
-    def _regulator(self, hidden: list[int]) -> Regulator:
+    def _blank(self, hidden: list[int]) -> Regulator:
         """A regulator that keeps the task's bounds, rates and limits, and has no gains yet."""
-        world, task, survey = self.world, self.world.task, self.world.survey
-        signals, scaling = world.model.signals, world.model.scaling
-        memory = max(survey.pace / 2, (task.settle or 0) / 4, 4)
-        lags = [1.0, *(2.0**power for power in range(round(math.log2(memory)) + 1))]
-        side, edge, slope = _guards(world)
-        track = [signals.states[index] for index in task.tracked]
+        task, survey, guards = self.world.task, self.world.survey, self.world.limits.guards()
+        signals, scaling = self.world.model.signals, self.world.model.scaling
+        slowest = max(survey.pace / 2, (task.settle or 0) / 4, 4)
         regulator = Regulator(
-            signals, self.random.weights, track, task.bounds.T.tolist(), lags, hidden, len(edge)
+            signals,
+            self.random.weights,
+            track=[signals.states[index] for index in task.tracked],
+            bounds=task.bounds.T.tolist(),
+            lags=[1.0, *(2.0**power for power in range(round(math.log2(slowest)) + 1))],
+            hidden=hidden,
+            limits=len(guards.edge),
         )
         # Rounding to float32, here and in the user's units, must not carry a move past its rate.
         slack = 1e-6 * (abs(task.bounds).max(0) + abs(scaling.actions.centre))
         rates = np.minimum(task.rates, 2 * np.ptp(task.bounds, axis=0))
-        periods = np.array([signals.angles.get(name, 0.0) for name in signals.states])
-        turns = periods * scaling.states.gain
-        turns *= turns > survey.widths
-        steered = np.linalg.pinv(survey.final_gain[:, task.tracked])
-        idle = np.eye(len(rates)) - np.linalg.pinv(steered) @ steered
-        rests = survey.states[world.allowed_points | ~world.allowed_points.any()]
-        ends = np.stack([rests.min(0) - survey.spans / 10, rests.max(0) + survey.spans / 10])
-        lowest, highest = ends.clip(*world.aims)[:, task.tracked]
+        # An angle that stays within half a turn of its mean may be given on any side of its wrap.
+        turns = scaling.states.gain * [signals.angles.get(name, 0) for name in signals.states]
+        turns *= turns / 2 > abs(survey.covered).max(0)
+        steered = survey.final_gain[:, task.tracked]
+        idle = np.eye(len(rates)) - steered @ np.linalg.pinv(steered)
         _fill(
             regulator,
             low=survey.bounds[0],
@@ -108,65 +104,31 @@ class Design:
             rate=np.maximum(rates - slack, rates / 2) * scaling.actions.gain,
             safe=scaling.actions.standardize(task.safe),
             turn=np.hstack([turns, np.zeros(len(signals.disturbances)), turns[task.tracked]]),
-            lowest=lowest,
-            highest=highest,
-            side=side,
-            edge=edge,
-            slope=slope[..., None],
-            retreat=(slope / (slope**2).sum(1, keepdims=True))[:, None],
-            retention=np.eye(len(rates)) - idle / (2 * memory),
+            retention=np.eye(len(rates)) - idle / (2 * slowest),
+            **guards._asdict(),
         )
         return regulator.to(self.random.device)
 
-    def _scale(
-        self,
-        regulator: Regulator,
-        layout: Layout,
-        chain: Float[np.ndarray, "row stage signal"],
-        pid: Gains,
-    ) -> None:
-        """Give the regulator the usual size of each feature and action."""
-        survey, sizes = self.world.survey, np.ones(layout.size)
-        spans, ranges = survey.spans[layout.tracked], np.ptp(survey.bounds, axis=0).clip(1e-6)
-        measured = np.hstack([layout.states, layout.disturbances])
-        sizes[measured] = 2 * chain[..., : measured.shape[1]].std(0).clip(1e-3)
-        # The error at which the PID calls for half of an action's range.
-        band = np.minimum(
-            spans / 2, BAND / (abs(pid.direct[layout.error]) / ranges).max(1).clip(1e-9)
-        )
-        sizes[layout.set_points] = band
-        sizes[layout.set_points[0]] = spans / 2
-        # A brief action does little to a slow rig, and much feedback of it would only oscillate.
-        brevity = np.maximum(BRIEF * survey.pace / np.append(1, layout.lags), 1)
-        sizes[layout.last] = brevity[:, None] * ranges
-        sizes[layout.last[1:]] /= KEEN
-        sizes[layout.set_points[1:]] *= brevity[1:, None]
-        # Noise that fills a feature would reach every hidden unit, and so the action.
-        noise = HUSH * survey.noise / np.append(1, layout.lags)[:, None] ** 0.5
-        sizes[layout.states] = np.maximum(sizes[layout.states], noise)
-        sizes[layout.error], sizes[layout.fine_error] = (
-            band,
-            np.maximum(band / 5, noise[0, layout.tracked] / 5),
-        )
-        # The search without gradients takes large steps in the weights.
-        authority = ranges / (2 if self.settings.method == "gradient" else 20)
-        _fill(regulator, sensitivity=1 / sizes, authority=authority)
 
-
-def _guards(
-    world: RigWorld,
-) -> tuple[
-    Float[np.ndarray, "state limit"],
-    Float[np.ndarray, " limit"],
-    Float[np.ndarray, "limit tracked"],
-]:
-    """The limits that the set points bear on. The tracked states' own come last, and so win."""
-    tracked, size = world.task.tracked, world.aims.shape[1]
-    sides, edges = np.vstack([-np.eye(size), np.eye(size)]), (world.aims * [[-1], [1]]).ravel()
-    slopes = sides @ world.survey.at_rest(tracked)[:, :size].T
-    kept = np.flatnonzero(np.isfinite(edges) & (np.linalg.norm(slopes, axis=1) > 0.2))
-    kept = kept[np.argsort(np.isin(kept % size, tracked), kind="stable")]
-    return sides[kept].T, edges[kept], slopes[kept]
+def _feature_sizes(
+    layout: Layout, survey: Survey, chain: Chain, pid: Gains
+) -> Float[np.ndarray, " feature"]:
+    """The size at which each feature begins to matter, so that one rate suits all the weights."""
+    sizes, lags = np.ones(layout.size), np.append(1, layout.lags)[:, None]
+    measured = np.hstack([layout.states, layout.disturbances])
+    sizes[measured] = 2 * chain[..., : measured.shape[1]].std(0).clip(1e-3)
+    # Noise that filled a feature would reach every hidden unit, and so the action.
+    sizes[layout.states] = np.maximum(sizes[layout.states], 50 * survey.noise / lags**0.5)
+    # The band is the error at which the PID calls for half of an action's range.
+    spans, keenness = survey.spans[layout.tracked], abs(pid.direct[layout.error]) / survey.ranges
+    band = np.minimum(spans, 1 / keenness.max(1).clip(1e-9)) / 2
+    sizes[layout.error] = band
+    sizes[layout.fine_error] = np.maximum(band / 5, 10 * survey.noise[layout.tracked])
+    # A brief action does little to a slow rig, and much feedback of it would only oscillate.
+    brevity = np.maximum(survey.pace / 4 / lags, 1)
+    sizes[layout.set_points], sizes[layout.last] = brevity * band, brevity * survey.ranges / 4
+    sizes[layout.set_points[0]], sizes[layout.last[0]] = spans / 2, brevity[0] * survey.ranges
+    return sizes
 
 
 def _fill(regulator: Regulator, **buffers: np.ndarray) -> None:

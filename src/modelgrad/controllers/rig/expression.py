@@ -92,9 +92,7 @@ class _Translator:
             case ast.Compare(left, ops, others) if all(type(op) in OPERATORS for op in ops):
                 return applied(lambda *values: _compared(ops, values), left, *others)
             case ast.IfExp(test, body, orelse):
-                return applied(
-                    lambda flag, *both: torch.where(flag != 0, *both), test, body, orelse
-                )
+                return applied(lambda flag, a, b: torch.where(flag != 0, a, b), test, body, orelse)
             case ast.Call(ast.Name(name), arguments, []):
                 return applied(self._function(name, len(arguments)), *arguments)
         hint = "Write a power with **." if "^" in self._source(node) else self._grammar()

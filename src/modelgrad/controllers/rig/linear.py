@@ -14,6 +14,10 @@ from modelgrad.models.model import Model
 
 # One PID loop is set by the logarithms of three gains, a filter, and the set point's weight.
 PID_SIZE = 5
+# The Riccati equation of a larger model would take longer than all the learning.
+LARGEST_MODEL = 160
+
+Chain = Float[np.ndarray, "row stage signal"]
 
 
 class Gains(NamedTuple):
@@ -51,7 +55,7 @@ class Layout:
         return np.stack(stages, 1)
 
 
-def logged_chain(model: Model, layout: Layout) -> Float[np.ndarray, "row stage signal"]:
+def logged_chain(model: Model, layout: Layout) -> Chain:
     """The chain of the states, the disturbances and the last action, at every row of the data."""
     data, scaling = model.data, model.scaling
     observed = np.hstack(
@@ -93,16 +97,16 @@ def pid(numbers: Float[np.ndarray, "5 tracked"], layout: Layout, survey: Survey)
     return gains
 
 
-def linear_quadratic(
-    chain: Float[np.ndarray, "row stage signal"], model: Model, layout: Layout, survey: Survey
-) -> list[Gains]:
+def linear_quadratic(chain: Chain, model: Model, layout: Layout, survey: Survey) -> list[Gains]:
     """Optimal controllers, from gentle to fierce, for a least-squares model of the log.
 
     That model's state is the chain itself, so its controllers need no observer. They can hold rigs
     that no PID can, such as those with a second unstable state.
     """
-    moves, pushes = _linear_model(chain, model, layout)
     tracked, own = layout.tracked, np.hstack([layout.states, layout.last])
+    if own.size > LARGEST_MODEL:
+        return []
+    moves, pushes = _linear_model(chain, model, layout)
     size, states, actions = own.size, layout.states.shape[1], layout.actions
     # The state grows by the sum of each tracked state's errors.
     moves = np.pad(moves, (0, len(tracked)))
@@ -135,7 +139,7 @@ def linear_quadratic(
 
 
 def _linear_model(
-    chain: Float[np.ndarray, "row stage signal"], model: Model, layout: Layout
+    chain: Chain, model: Model, layout: Layout
 ) -> tuple[Float[np.ndarray, "size size"], Float[np.ndarray, "size action"]]:
     """A and B for the chain of the states and the last action."""
     states, actions, rows = layout.states.shape[1], layout.actions, model.data.step_rows

@@ -10,7 +10,6 @@ from jaxtyping import Float
 from modelgrad.controllers.rig.linear import Layout
 from modelgrad.controllers.rig.regulator import Regulator
 from modelgrad.controllers.rig.rig_world import RigWorld
-from modelgrad.controllers.rig.task import usual_range
 from modelgrad.controllers.world import imagine
 
 # Each case has a gain, and steps of extra delay.
@@ -22,22 +21,29 @@ CASES = {
 }
 # A step response has not settled if this share of the step is left in its last fifth.
 UNSETTLED = 0.1
+# It is followed for this many times the rig's pace, within these numbers of rows.
+PACES, SHORTEST, LONGEST = 5, 50, 2000
 
 
 def reach(world: RigWorld) -> list[str]:
     """Sentences on the set points that can be held, and on the limits' margins."""
     survey, task, scale = world.survey, world.task, world.model.scaling.states
-    names, allowed, notes = world.model.signals.states, world.allowed_points, []
-    for end, state in zip(*np.nonzero(np.isfinite(world.aims)), strict=True):
-        aim = world.aims[end, state] * scale.unit[state] + scale.centre[state]
+    names, limits, notes = world.model.signals.states, world.limits, []
+    for end, state in zip(*np.nonzero(np.isfinite(limits.aims)), strict=True):
+        aim = limits.aims[end, state] * scale.unit[state] + scale.centre[state]
         notes.append(
             f"To keep {names[state]} {('above', 'below')[end]} {task.limits[end, state]:g}, the "
             f"controller aims no {('lower', 'higher')[end]} than {aim:.4g}."
         )
-    if not allowed.any():
-        return [*notes, "No operating point was found within the limits, so they may not be kept."]
-    source = "the model can hold within the bounds" if survey.settles else "the log covers"
-    held = scale.restore(usual_range(survey.states[allowed]))
+    if not limits.attainable:
+        return notes
+    # A tracked state's own limit cuts its range exactly. Another's rules out operating points.
+    aims, others = limits.aims, np.delete(np.arange(len(names)), task.tracked)
+    rests = survey.states[
+        ((aims[0] <= survey.states) & (survey.states <= aims[1]))[:, others].all(1)
+    ]
+    held = scale.restore(np.stack([rests.min(0), rests.max(0)]).clip(*aims))
+    source = "the model can hold, near the data" if survey.settles else "the data covers"
     for state in task.tracked:
         low, high = held[:, state]
         notes.append(f"Set points of {names[state]} that {source}: about {low:.4g} to {high:.4g}.")
@@ -47,24 +53,26 @@ def reach(world: RigWorld) -> list[str]:
 
 
 @torch.no_grad()
-def responses(world: RigWorld, regulator: Regulator, pid: Regulator, steps: int) -> dict[str, Any]:
+def responses(world: RigWorld, regulator: Regulator, pid: Regulator) -> dict[str, Any]:
     """A record of one step of the set points in each case: the ensemble's mean, in user units."""
     model, survey, tracked = world.model, world.survey, world.task.tracked
-    allowed, members = world.allowed_points, model.architecture.members
-    points = np.flatnonzero(allowed if allowed.any() else ~allowed)
+    points, members = np.flatnonzero(world.limits.allowed), model.architecture.members
     points = points[survey.states[points, tracked[0]].argsort()]
     first, second = points[len(points) // 4], points[3 * len(points) // 4]
-    set_points = np.tile(survey.states[second, tracked], (steps, 1))
+    steps = min(max(PACES * survey.pace, SHORTEST, round(2 * (world.task.settle or 0))), LONGEST)
+    # The first set point is held for a while, so that the step begins from rest.
+    lead = steps // 2
+    set_points = np.repeat(survey.states[[first, second]][:, tracked], [lead, steps + 1], axis=0)
     gains, late = np.tile(list(CASES.values()), (members, 1)).T[..., None]
     before = max(Regulator.history, model.architecture.history)
     scene = world.author.step_test(first, set_points, gains, late, before)
 
     def played(policy: Regulator) -> dict[str, list]:
         rollout = imagine(world, policy, scene, None)
-        states = rollout.observations[:-1, :, : len(model.signals.states)]
+        states = rollout.observations[lead + 1 : -1, :, : len(model.signals.states)]
         states, actions = (
             each.unflatten(1, (members, -1)).mean(1).nan_to_num().permute(1, 2, 0).cpu().numpy()
-            for each in (states, rollout.actions)
+            for each in (states, rollout.actions[lead + 1 :])
         )
         return {
             "states": _listed(model.scaling.states.restore(states.mT).mT[:, shown]),
@@ -89,11 +97,12 @@ def responses(world: RigWorld, regulator: Regulator, pid: Regulator, steps: int)
 
 
 def doubts(record: Mapping[str, Any]) -> list[str]:
-    """A warning if, in some case, the predicted response does not settle."""
+    """A warning if a predicted response does not settle. A weak rig may rightly fall short."""
     set_points = np.array(record["set_points"])[:, None]
     errors = abs(np.array(record["controller"]["states"])[:, : len(set_points)] - set_points)
     left = errors[..., -max(1, errors.shape[-1] // 5) :].mean(-1).sum(-1)
-    failed = np.array(record["cases"])[left > UNSETTLED * errors[..., 0].sum(-1)]
+    strong = np.array([gain >= 1 for gain, _ in CASES.values()])
+    failed = np.array(list(CASES))[strong & (left > UNSETTLED * errors[..., 0].sum(-1))]
     if not len(failed):
         return []
     return [
@@ -103,12 +112,13 @@ def doubts(record: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _pid_gains(world: RigWorld, pid: Regulator) -> Float[np.ndarray, "tracked action 3"]:
-    """The proportional, integral and derivative gains, in the user's units and in rows."""
+def _pid_gains(world: RigWorld, pid: Regulator) -> Float[np.ndarray, "tracked action 4"]:
+    """The gains P, I and D, and the gain on the set point itself, in user units and in rows."""
     layout, scaling = Layout(pid), world.model.scaling
     direct = (pid.linear.weights[0][0] * pid.sensitivity[:, None] * pid.authority).cpu().numpy()
     derivative = -np.tensordot(layout.lags, direct[layout.states[1:, layout.tracked]], 1)
-    gains = np.stack([direct[layout.error], pid.integral_gain[0].cpu().numpy(), derivative], -1)
+    integral = pid.integral_gain[0].cpu().numpy()
+    gains = np.stack([direct[layout.error], integral, derivative, direct[layout.set_points[0]]], -1)
     return gains * np.outer(scaling.states.gain[layout.tracked], scaling.actions.unit)[..., None]
 
 

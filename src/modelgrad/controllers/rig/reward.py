@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from modelgrad.controllers.rig.expression import Columns, Formula, parse
@@ -24,7 +24,8 @@ class Reward:
         self.names = [*signals.states, *signals.actions, *signals.disturbances]
         if not (isinstance(given, str) or callable(given)):
             raise InputError(f"reward must be an expression or a function, not {given!r}.")
-        self.formula = (parse if isinstance(given, str) else _adapted)(given, self.names)  # type: ignore[operator]
+        adapt: Callable[..., Formula] = parse if isinstance(given, str) else _adapted
+        self.formula = adapt(given, self.names)
         scales = scaling.states, scaling.actions, scaling.disturbances
         self.centres = [float(each) for scale in scales for each in scale.centre]
         self.units = [float(each) for scale in scales for each in scale.unit]
@@ -32,15 +33,11 @@ class Reward:
         rows = np.hstack([data.states, data.actions, data.disturbances])[data.step_rows]
         table = torch.tensor(rows[None], dtype=torch.float32, device=model.dynamics.change.device)
         values = self._tried(table.requires_grad_())
-        if not (finite := values.isfinite()[0]).all():
-            row = dict(zip(self.names, rows[int(finite.int().argmin())].tolist(), strict=True))
-            shown = ", ".join(f"{name} = {value:.4g}" for name, value in row.items())
-            raise InputError(f"reward is not a finite number where {shown}, as in the data.")
+        self._require(values.isfinite()[0], rows, "is not a finite number")
         if smooth:
-            slopes = (
-                torch.autograd.grad(values.sum(), table)[0] if values.requires_grad else table * 0
-            )
-            if not slopes[..., : len(signals.states) + len(signals.actions)].any():
+            slopes = torch.autograd.grad((values + 0 * table.sum(-1)).sum(), table)[0][0]
+            self._require(slopes.isfinite().all(1), rows, "has no finite slope")
+            if not slopes[:, : len(signals.states) + len(signals.actions)].any():
                 raise InputError(
                     "reward does not change smoothly with any state or action in the data, so it "
                     "has no gradient to follow. Use a smooth one, such as -abs(x - 1), or "
@@ -57,6 +54,14 @@ class Reward:
 
     def _of(self, columns: Sequence[Tensor]) -> Float[Tensor, "time row"]:
         return self.formula(dict(zip(self.names, columns, strict=True)))
+
+    def _require(
+        self, sound: Bool[Tensor, " row"], rows: Float[np.ndarray, "row column"], fault: str
+    ) -> None:
+        if not sound.all():
+            row = zip(self.names, rows[int(sound.int().argmin())], strict=True)
+            shown = ", ".join(f"{name} = {value:.4g}" for name, value in row)
+            raise InputError(f"reward {fault} where {shown}, as in the data.")
 
     def _tried(self, table: Float[Tensor, "1 row column"]) -> Float[Tensor, "1 row"]:
         advice = f"It is given a PyTorch tensor for each of {', '.join(map(repr, self.names))}"

@@ -1,14 +1,14 @@
-"""A rig's model as a place for a regulator to act in, and what each step there costs."""
+"""A rig's model as a place for a regulator to act in."""
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Action, Memory, Observation, Policy
+from modelgrad.controllers.rig.costs import Costs, States
+from modelgrad.controllers.rig.limits import Limits
 from modelgrad.controllers.rig.scripts import Author, Script
 from modelgrad.controllers.rig.survey import FAR, Survey
 from modelgrad.controllers.rig.task import Task
@@ -17,30 +17,10 @@ from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import Carry
 from modelgrad.models.model import Model
 
-# Costs are counted against an error as large as a tracked state's span, or a reward's spread.
-# These are for passing a limit, and for leaving the data, by a state's whole range.
-TRESPASS, STRAY = 25.0, 2.0
-# For moving an action across its range, and for doing so once things should have calmed down.
-MOVE, CHATTER = 0.03, 0.3
-# The share of its range that an action may move in a calm step for nothing.
-CALM_MOVE = 0.015
-# Errors under this share of a span count the most, so that small steps and offsets are not ignored.
-NEAR, COARSE = 0.03, 0.6
-# For the members' variance about what a reward-seeking policy leads to.
+# The cost of the members' variance about the states that a reward-seeking policy leads to.
 DISAGREEMENT = 1.0
-STEEPEST = 5.0
-OFFSET = 1.0
-EXCESS = 0.02
-# Below these shares of a span and a range, an error and a move cost their square.
-FINE_ERROR, FINE_MOVE = 0.0005, 0.005
-# The share of a state's range, and the deviations of its noise, that are kept clear of a limit.
-MARGIN, MARGIN_NOISE = 0.02, 3.0
-
-
-def margins(survey: Survey, limits: Float[np.ndarray, "2 state"]) -> Float[np.ndarray, " state"]:
-    return np.minimum(
-        MARGIN * survey.widths + MARGIN_NOISE * survey.noise, np.diff(limits, axis=0)[0] / 4
-    )
+# The steepest slope of one rollout's cost that counts, for a move across an action's range.
+STEEPEST = 20.0
 
 
 class RigWorld(World):
@@ -48,40 +28,19 @@ class RigWorld(World):
 
     def __init__(self, model: Model, replay: Replay, task: Task, survey: Survey) -> None:
         super().__init__(model, replay)
-        self.task, self.survey = task, survey
+        self.task, self.survey, device = task, survey, self.forfeit.device
+        self.limits = Limits(task, survey, model.scaling.states)
+        self.author = Author(replay, task, survey, self.limits.allowed)
+        self.costs = Costs(task, survey, self.limits, device)
         self.parts = [self.carry_size, *[len(model.signals.actions)] * 2]
         self.carry_size = sum(self.parts)
-        self.seeks_reward = bool(task.reward) or not task.tracked
+        self.picker = torch.eye(len(model.signals.states), device=device)[:, task.tracked]
         self.forfeit.zero_()
-
-        moved = model.scaling.states.unit > 0
-        limits = np.where(
-            moved, task.limits - model.scaling.states.centre, [[-1], [1]] * np.array(np.inf)
-        )
-        limits = limits / np.where(moved, model.scaling.states.unit, 1)
-        inward = np.array([[1], [-1]]) * margins(survey, limits)
-        # The regulator aims a whole margin inside each limit, and pays from half a margin on.
-        self.aims = limits + inward
-        self.allowed_points = (
-            (self.aims[0] <= survey.states) & (survey.states <= self.aims[1])
-        ).all(1)
-        self.author = Author(replay, task, survey, self.allowed_points)
-        self.limited = bool(np.isfinite(limits).any())
-
-        tensor = self.forfeit.new_tensor
-        self._allowed = tensor((limits + inward / 2).clip(-FAR, FAR))
-        self._targets = tensor(self.aims.clip(-FAR, FAR)[:, task.tracked])
-        self._covered = tensor(survey.covered + [[-0.15], [0.15]] * survey.widths)
-        self._widths, self._bounds = tensor(survey.widths), tensor(survey.bounds)
-        self._ranges = tensor(np.ptp(survey.bounds, axis=0).clip(1e-6))
-        self._picker = tensor(np.eye(len(moved))[:, task.tracked])
-        self._spans = tensor(survey.spans[task.tracked])
-        self._error_weights = tensor(task.error_weights / max(1, len(task.tracked)))
-        self._move_weights = tensor(task.move_weights)
-        self._reward_weight = 1.0
+        self.seeks_reward, self.reward_weight = bool(task.reward) or not task.tracked, 1.0
         if task.reward and task.tracked:
+            # A unit of reward is then worth a unit of error, both in the user's own units.
             spans = (survey.spans * model.scaling.states.unit)[task.tracked]
-            self._reward_weight = task.reward.unit / float(spans.sum())
+            self.reward_weight = task.reward.unit / float(spans.sum())
 
     def scenes(
         self, count: int, rows: int, horizon: int, history: int, random: Random
@@ -96,70 +55,52 @@ class RigWorld(World):
     def start(self, policy: Policy, scene: Scene) -> tuple[Carry, Observation, Memory]:
         past, script = self.replay.unpack(scene.past), self.author.unpack(scene.script[0])
         earlier = past.between(-1 - policy.history, -1)
-        seen = torch.cat([earlier.states, earlier.disturbances, earlier.states @ self._picker], -1)
+        seen = torch.cat([earlier.states, earlier.disturbances, earlier.states @ self.picker], -1)
+        commanded = ((earlier.actions - script.load) / script.gain).clamp(*self.costs.bounds)
         # At a hand-over the integrator cancels whatever the weights ask for. A gradient that did
         # not know this would push them on for ever.
         with torch.enable_grad():
-            memory = policy.recall(seen, earlier.actions, earlier.valid) * script.handed_over
-        carry = torch.cat([self.model.dynamics.start(past), *[earlier.actions[-1]] * 2], -1)
+            memory = policy.recall(seen, commanded, earlier.valid) * script.handed_over
+        carry = torch.cat([self.model.dynamics.start(past), commanded[-1], commanded[-1]], -1)
         observation = torch.cat([past.states[-1], past.disturbances[-1], script.set_points], -1)
         return carry, observation, memory
 
     def step(self, carry: Carry, action: Action, cue: Cue) -> tuple[Carry, Observation]:
-        script = self.author.unpack(cue)
+        dynamics, script = self.model.dynamics, self.author.unpack(cue)
         if action.requires_grad:
             # A rollout that oscillates has a gradient without bound, which would drown the others.
-            steepest = STEEPEST / len(action) / self._ranges
-            action.register_hook(lambda slope: torch.minimum(slope, steepest).maximum(-steepest))
+            steepest = STEEPEST / len(action) / self.costs.ranges
+            action.register_hook(lambda slope: slope.minimum(steepest).maximum(-steepest))
         inner, last, arrived = carry.split(self.parts, -1)
         arrived = torch.lerp(arrived, torch.lerp(action, last, script.late), script.speed)
         felt = torch.addcmul(script.load, arrived, script.gain)
-        inner, state = self.model.dynamics.step(inner, felt, script.disturbances)
-        if not self.survey.settles:
-            inner = inner.clamp(-FAR, FAR)
+        inner, state = dynamics.step(inner, felt, script.disturbances)
+        state = torch.lerp(state, dynamics.step(inner, felt, script.coming)[1], script.early)
         observation = torch.cat([state + script.noise, script.coming, script.set_points], -1)
-        return torch.cat([inner, action, arrived], -1), observation
+        return torch.cat([inner.clamp(-FAR, FAR), action, arrived], -1), observation
 
     def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
-        script, actions = self.author.unpack(scene.script), rollout.actions
-        seen = rollout.observations[..., : len(self._widths)]
+        """No rollout ends early. Where the model knows of an end, the chance of it is a cost."""
+        script = self.author.unpack(scene.script)
+        seen = rollout.observations[..., : len(self.picker)]
         states = seen[1:] - script.noise
-        cost = self._restlessness(rollout) + STRAY * _total(
-            _tamed(_beyond(states, self._covered) / self._widths)
-        )
-        if self.limited:
-            # By the root mean square, since a brief trespass is nearly as bad as a long one.
-            over = _tamed(_beyond(states, self._allowed) / self._widths)
-            cost = cost + TRESPASS * _total((over.square().mean(0, keepdim=True) + 1e-8).sqrt())
+        cost = self.costs.of_actions(rollout) + self.costs.of_states(states)
         if self.task.tracked:
-            errors = (states @ self._picker - script.targets.clamp(*self._targets)) / self._spans
-            sizes = _size(errors, FINE_ERROR)
-            felt = NEAR * _tamed(sizes / NEAR) + COARSE * _tamed(sizes)
-            offsets = _size(errors[-max(1, len(errors) // 6) :].mean(0), FINE_ERROR)
-            felt = felt + OFFSET * NEAR / 3 * _tamed(3 * offsets / NEAR)
-            cost = cost + _total(felt * self._error_weights)
-        # Beyond a bound no gradient reaches the action, so something must call it back.
-        cost = cost + EXCESS * _total(_tamed(_beyond(rollout.outputs, self._bounds) / self._ranges))
+            cost = cost + self.costs.of_errors(states @ self.picker, script.targets)
         if self.model.terminates:
             cost = cost + self.model.outcomes.end_chance(states)
         if self.seeks_reward:
-            states = torch.cat([seen[:1], states]).clamp(*self._covered)
-            cost = cost - self._reward_weight * self._reward(states, actions, script)
+            # Nothing is earned by going further than the data does.
+            states = torch.cat([seen[:1], states]).clamp(*self.costs.covered)
+            cost = cost - self.reward_weight * self._reward(states, rollout.actions, script)
         return -cost, torch.ones_like(cost)
 
-    def _restlessness(self, rollout: Rollout) -> Column:
-        """A small price for every move, and a steep one for chatter at the end of a rollout."""
-        # A little of what the bounds cut off counts too, or flapping between them has no gradient.
-        actions = torch.lerp(rollout.actions, rollout.outputs, 0.1)
-        moves = (actions - torch.cat([actions[:1], actions[:-1]])) / self._ranges
-        sizes = _tamed(_size(moves, FINE_MOVE)) * self._move_weights
-        chatter = (sizes[-max(1, len(sizes) // 6) :].mean(0) - CALM_MOVE).relu()
-        return (MOVE * sizes + CHATTER * chatter).mean(-1, keepdim=True)
-
-    def _reward(
-        self, states: Float[Tensor, "time+1 row state"], actions: Tensor, script: Script
-    ) -> Column:
+    def _reward(self, states: States, actions: Tensor, script: Script) -> Column:
         """The reward, less the members' disagreement about the states that earn it."""
+        # The last actions would pay their full price for effects that the rollout cuts off, and
+        # the policy would learn to spend too little. Their price counts as far as they are seen.
+        left = torch.arange(len(actions) - 1.0, -1, -1, device=actions.device)[:, None, None]
+        actions = torch.lerp(actions.detach(), actions, 1 - (-left / self.survey.pace).exp())
         if self.task.reward:
             reward = self.task.reward(states[:-1], actions, script.disturbances)
         else:
@@ -168,21 +109,3 @@ class RigWorld(World):
         by_member = states[1:].unflatten(1, (self.model.architecture.members, -1))
         apart = (by_member - by_member.mean(1, keepdim=True)).flatten(1, 2)
         return reward - DISAGREEMENT * apart.square().mean(-1, keepdim=True)
-
-
-def _total(costs: Float[Tensor, "time row _"]) -> Column:
-    return costs.sum(-1, keepdim=True)
-
-
-def _size(values: Tensor, fine: float) -> Tensor:
-    """The absolute value, rounded off near 0."""
-    return (values.square() + fine**2).sqrt() - fine
-
-
-def _tamed(sizes: Tensor) -> Tensor:
-    """Small sizes as they are, and large ones shrunk, so that one runaway cannot rule a batch."""
-    return (1 + sizes).log()
-
-
-def _beyond(values: Tensor, ends: Float[Tensor, "2 column"]) -> Tensor:
-    return (ends[0] - values).relu() + (values - ends[1]).relu()

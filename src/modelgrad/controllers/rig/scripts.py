@@ -13,12 +13,14 @@ from modelgrad.controllers.world import Scene
 from modelgrad.data.replay import Replay
 
 # The most that an action's gain is off by, as a factor.
-GAIN_ERROR = 1.4
+GAIN_ERROR = 1.35
 # The usual size of a load, as a share of an action's range.
-LOAD = 0.05
-# The shares of rollouts with a whole step of extra delay, with a start in the midst of the log's
-# motion, and with a regulator that is switched on and not handed over to.
-LATE, MOVING, FRESH = 0.25, 0.15, 0.3
+LOAD = 0.03
+# The shares of rollouts whose timing is off by up to a step either way, and a whole step late.
+MISTIMED, LATE = 0.7, 0.12
+# The shares that start in the midst of the log's motion, with a load, and with an empty memory.
+MOVING, BURDENED, FRESH = 0.05, 0.3, 0.3
+# The share in which nothing happens after the first step, so that slow tails are seen.
 QUIET = 0.25
 
 
@@ -38,6 +40,8 @@ class Script(NamedTuple):
     speed: Float[Tensor, "*row action"]
     gain: Float[Tensor, "*row action"]
     load: Float[Tensor, "*row action"]
+    # The states show this part of a step sooner than the model has it.
+    early: Float[Tensor, "*row 1"]
     # 0 where the regulator starts with an empty memory.
     handed_over: Float[Tensor, "*row 1"]
 
@@ -50,54 +54,53 @@ class Author:
     ) -> None:
         """Few rollouts start from operating points that the limits do not allow."""
         odds = np.where(allowed, 1, 0.05)
-        self.odds = odds / odds.sum()
+        self.odds, self.hands_over = odds / odds.sum(), True
         self.replay, self.task, self.survey = replay, task, survey
-        self.states, self.actions = survey.states.shape[1], survey.actions.shape[1]
+        states, actions = survey.states.shape[1], survey.actions.shape[1]
         tracked, disturbances = len(task.tracked), len(replay.data.signals.disturbances)
-        self.sizes = [self.states, disturbances, tracked, tracked, disturbances]
-        self.sizes += [self.actions] * 4 + [1]
+        self.sizes = [states, disturbances, tracked, tracked, disturbances, *[actions] * 4, 1, 1]
 
     def unpack(self, script: Float[Tensor, "*row cue"]) -> Script:
         return Script(*script.split(self.sizes, -1))
 
     def draw(self, rows: int, horizon: int, before: int, random: np.random.Generator) -> Scene:
         """Each rollout begins with a change of set point. Later comes another, or a load."""
-        survey, shape = self.survey, (rows, self.actions)
+        survey, shape = self.survey, (rows, len(self.survey.off))
 
         def chance(share: float) -> np.ndarray:
             return random.random((rows, 1)) < share
 
         points = random.choice(len(self.odds), rows, p=self.odds)
-        resting = ~chance(MOVING) & survey.settles
-        past = self._past(points, before, resting)
-        window = self.replay.unpack(past.cpu())
-        state, action = window.states[-1].numpy(), window.actions[-2].numpy()
+        past = self._past(points, before, resting=~chance(MOVING) & survey.settles)
+        now = self.replay.unpack(past.cpu()).states[-1].numpy()[:, self.task.tracked]
         ahead = self.replay.window(survey.rows[points], 0, horizon).disturbances.cpu().numpy()
 
-        now = state[:, self.task.tracked]
+        when = 1 + horizon * (random.uniform(0.35, 0.6, (rows, 1)) + chance(QUIET))
+        later, by_load = np.arange(horizon + 1)[:, None, None] >= when, chance(0.5)
         first = self._set_points(now, random)
-        second, loaded, fresh = self._set_points(first, random), chance(0.5), chance(FRESH)
-        when = horizon * (random.uniform(0.35, 0.6, (rows, 1)) + chance(QUIET))
-        later = np.arange(horizon + 1)[:, None, None] >= when
-        set_points = np.where(later & ~loaded, second, first)
+        set_points = np.where(later & ~by_load, self._set_points(first, random), first)
+        loaded = (later & by_load) ^ chance(BURDENED)
+        load = LOAD * survey.ranges * random.standard_normal(shape) * loaded[1:]
 
+        # The cosine favours the extremes, which are what can break a limit or a loop.
         gain = GAIN_ERROR ** np.cos(np.pi * random.random(shape))
-        load = LOAD * np.ptp(survey.bounds, axis=0) * random.standard_normal(shape)
-        # A slow rig's dead time may be off by more than the one step that `late` can add.
+        delay = np.where(chance(LATE), 1, random.uniform(-1, 1, (rows, 1)) * chance(MISTIMED))
+        # A slow rig's dead time may be off by more than a step.
         lag = max(0, 0.1 * survey.pace - 1) * random.random(shape) * chance(0.5)
         script = self._joined(
             horizon,
             rows,
-            noise=survey.noise * random.standard_normal((horizon, rows, self.states)),
+            noise=survey.noise * random.standard_normal((horizon, rows, len(survey.noise))),
             coming=ahead[1:],
             set_points=set_points[1:],
             targets=self._paced(now, set_points[:-1]),
             disturbances=ahead[:-1],
-            late=np.where(chance(LATE), 1, random.random(shape) * chance(LATE)),
+            late=delay.clip(0),
             speed=1 / (1 + lag),
             gain=gain,
-            load=(1 - gain) * action + load * (later & loaded | fresh)[1:],
-            handed_over=~fresh,
+            load=(1 - gain) * survey.off + load,
+            early=(-delay).clip(0),
+            handed_over=~chance(FRESH) & self.hands_over,
         )
         return Scene(past, script.to(past.device))
 
@@ -124,7 +127,8 @@ class Author:
             late=late,
             speed=1,
             gain=gains,
-            load=(1 - gains) * self.survey.actions[point],
+            load=(1 - gains) * self.survey.off,
+            early=0,
             handed_over=1,
         )
         return Scene(past, script.to(past.device))
@@ -147,10 +151,10 @@ class Author:
     def _set_points(
         self, now: Float[np.ndarray, "row tracked"], random: np.random.Generator
     ) -> Float[np.ndarray, "row tracked"]:
-        """Steps of all sizes toward operating points, from within the range of those."""
+        """Steps toward operating points: many go all the way, and many are small."""
         rests = self.survey.states[:, self.task.tracked]
         now = now.clip(rests.min(0), rests.max(0))
-        shares = np.minimum(1.15 * random.random((len(now), 1)), 1) ** 2
+        shares = np.minimum(1.7 * random.random((len(now), 1)), 1) ** 2
         return now + (random.choice(rests, len(now)) - now) * shares
 
     def _paced(

@@ -35,6 +35,8 @@ class Survey:
     # The lowest and highest value of each state in the data, and the bounds of each action.
     covered: Float[np.ndarray, "2 state"]
     bounds: Float[np.ndarray, "2 action"]
+    # The action within the bounds that is nearest to nothing, about which a wrong gain turns.
+    off: Float[np.ndarray, " action"]
     # The rows that a step of the actions needs to have much of its effect.
     pace: int
     # The effect of each action on each state, by then and in the end.
@@ -51,6 +53,10 @@ class Survey:
     def widths(self) -> Float[np.ndarray, " state"]:
         return np.ptp(self.covered, axis=0).clip(1e-3)
 
+    @property
+    def ranges(self) -> Float[np.ndarray, " action"]:
+        return np.ptp(self.bounds, axis=0).clip(1e-6)
+
     def at_rest(self, tracked: list[int]) -> Float[np.ndarray, "tracked state+action"]:
         """How the states and the actions at rest move with the tracked states."""
         rests = torch.from_numpy(np.hstack([self.states, self.actions]))
@@ -65,7 +71,7 @@ def survey(model: Model, replay: Replay, task: Task, random: Random) -> Survey:
     trials = _Trials(model, replay, random.numpy.choice(data.step_rows, TRIALS))
     # Half of the trials hold a logged action, since the bounds may reach far beyond the log.
     held = scaling.actions.standardize(data.actions[trials.rows]).clip(*bounds)
-    held[::2] = random.numpy.uniform(*bounds, held[::2].shape)
+    held[::2] = random.numpy.uniform(bounds[0], bounds[1], held[::2].shape)
     held[:2] = bounds
     course, rested = trials.hold(trials.start, held)
 
@@ -89,9 +95,10 @@ def survey(model: Model, replay: Replay, task: Task, random: Random) -> Survey:
     )
     effects = abs(gains * np.ptp(bounds, axis=0)[:, None] / 2).max(1)[:, focus]
     pace = int((effects >= np.minimum(0.63 * effects.max(0), 1)).argmax(0).max()) + 1
+    off = scaling.actions.standardize(np.zeros(held.shape[1]).clip(*task.bounds))
     early, final = gains[pace - 1], gains[-1 if settles else pace - 1]
     return Survey(
-        settles, states, actions, rows, covered, bounds, pace, early, final, _noise(replay)
+        settles, states, actions, rows, covered, bounds, off, pace, early, final, _noise(replay)
     )
 
 
@@ -107,7 +114,9 @@ class _Trials:
         self.dynamics, self.rows, self.members = model.dynamics, rows, model.architecture.members
         past = replay.window(np.tile(rows, self.members), model.architecture.history, 0)
         self.start, self.disturbances = self.dynamics.start(past), past.disturbances[-1].clone()
-        self.steps = min(LONGEST_HOLD, max(50, int(model.data.lengths.max())))
+        self.steps = min(
+            LONGEST_HOLD, max(50, int(model.data.lengths.max()), 2 * model.architecture.settling)
+        )
         self._advance = Captured(self._step)
 
     def _step(self, carry: Carry, action: Tensor) -> tuple[Carry, Tensor]:

@@ -68,7 +68,7 @@ class Contest:
         return pid(numbers.view(PID_SIZE, -1).numpy(), self.layout, self.world.survey)
 
     def _crowd(self, candidates: Sequence[Gains]) -> Regulator:
-        padded = [*candidates, *candidates[:1] * (CANDIDATES - len(candidates))]
+        padded = [*candidates, *[candidates[0]] * (CANDIDATES - len(candidates))]
         crowd = install(self.regulator, padded * self.members)
         crowd.linear.biases[0].data = crowd.linear.biases[0].repeat(CANDIDATES * self.members, 1, 1)
         return crowd
