@@ -172,7 +172,7 @@ def test_a_run_has_one_writer_and_any_number_of_readers(tmp_path):
 
 
 def test_checkpoints_wait_for_their_cost_but_the_last_is_always_made(tmp_path, monkeypatch):
-    monkeypatch.setattr("modelgrad.runs.live.CHECKPOINT_SHARE", 1e-12)
+    monkeypatch.setattr("modelgrad.storage.Throttled.SHARE", 1e-12)
     commit, saved = RunFolder.commit, []
 
     def counted(folder, agent, **options):

@@ -97,11 +97,11 @@ def test_record(agent: Agent, result: Evaluation) -> dict[str, Any]:
 def _environment(
     known: Interface | None, env: Environment | None, settings: EvaluateSettings
 ) -> tuple[Environment, Any]:
-    if env is not None:
+    if env is not None and not (known and env == known.id):
         return env, settings.env_kwargs
     if known is None or known.id is None:
         raise InputError("This agent's data names no environment. Give one to test in, as env.")
-    if ":" in known.id:
+    if env is None and ":" in known.id:
         raise InputError(
             f"Making {known.id!r} imports a module, which a saved run may not do unasked. "
             "If you trust it, give that id as env."

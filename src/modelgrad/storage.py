@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -91,3 +92,18 @@ def _plain(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"JSON cannot hold a {type(value).__name__}")
     return value.tolist()
+
+
+class Throttled:
+    """Saves when offered the chance, unless the last save was too recent for what it cost."""
+
+    # The share of the time that saving may take.
+    SHARE = 0.03
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self.save, self._due = save, 0.0
+
+    def offer(self) -> None:
+        if (started := time.monotonic()) >= self._due:
+            self.save()
+            self._due = started + (time.monotonic() - started) / self.SHARE

@@ -118,9 +118,8 @@ def train(env: str, out: Path, **options: Any) -> None:
 def collect(env: str, out: Path, overwrite: bool, **options: Any) -> None:
     """Act at random in an environment, and write a table."""
     check_table(out, overwrite)
-    data = mg.collect(env, **given(options))
-    mg.write(data, out)
-    messages.collected(data, out)
+    _if_stopped(f"The steps taken so far are in {out}.")
+    messages.collected(mg.collect(env, out=out, overwrite=overwrite, **given(options)), out)
 
 
 @main.command()

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from click import echo, style
 
-from modelgrad.storage import to_json
-
 if TYPE_CHECKING:
     from modelgrad import Agent, Model, Trajectories
     from modelgrad.comparison import Comparison
@@ -135,8 +133,7 @@ def _evaluate_line(agent: Agent, run: Path) -> str:
     if ":" not in interface.id:
         return line("evaluate", run)
     # A run never imports a module unasked.
-    kwargs = ["--env-kwargs", to_json(interface.kwargs)] if interface.kwargs else []
-    return line("evaluate", run, "--env", interface.id, *kwargs)
+    return line("evaluate", run, "--env", interface.id)
 
 
 def _close(folder: Path, command: str | None) -> None:

@@ -12,11 +12,15 @@ from modelgrad.controllers.policy import Policy
 from modelgrad.data.replay import Window
 from modelgrad.data.scaling import Scaling
 
+# The deviation of bold noise, and how much of it carries over a step.
+BOLDNESS, PERSISTENCE = 2.0, 0.8
+
 
 class PolicyActor:
     """Acts for `rows` episodes at once, episode n in row n modulo `rows`.
 
-    Given a source of randomness it explores, with noise of which `persistence` carries over a step.
+    Given a source of randomness it explores. If `bold`, its noise is wider than the policy's own
+    and lingers, since a small jitter averages out and shows a model little.
     """
 
     def __init__(
@@ -25,14 +29,17 @@ class PolicyActor:
         scaling: Scaling,
         rows: int = 1,
         random: np.random.Generator | None = None,
-        persistence: float = 0.0,
+        bold: bool = False,
     ) -> None:
         self.policy, self.observed, self.acted = (
             policy,
             policy.input_scale(scaling),
             scaling.actions,
         )
-        self.random, self.persistence = random, persistence
+        self.random, self.persistence = random, PERSISTENCE if bold else 0.0
+        # Discrete draws are exact only for noise of deviation 1.
+        deviation = BOLDNESS if bold and not policy.head.discrete else 1.0
+        self._fresh = deviation * (1 - self.persistence**2) ** 0.5
         self.episodes = np.full(rows, -1)
         sizes = len(self.observed.unit), policy.memory_size, policy.head.size
         self._inputs = [torch.zeros(rows, size) for size in sizes]
@@ -53,7 +60,7 @@ class PolicyActor:
         self.episodes[rows], self.states[rows] = episodes, self.observed.standardize(states)
         if self.random:
             self.noise *= self.persistence
-            self.noise += self.random.normal(0, (1 - self.persistence**2) ** 0.5, self.noise.shape)
+            self.noise += self.random.normal(0, self._fresh, self.noise.shape)
         actions, memories = (each.numpy() for each in self._decide(*self._inputs))
         self.memories[rows] = memories[rows]
         return self.acted.restore(actions[rows])

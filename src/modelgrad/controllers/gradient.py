@@ -25,6 +25,8 @@ COLLAPSE = 1.0
 # The slope through a discrete action is only a guess, so this share of the gradient comes from the
 # score function, which is noisy but right. Through discrete states, all of it does.
 SCORE_SHARE = 0.2
+# Brings a usual gradient under the norm at which Adam clips.
+GENTLE = 1 / 8
 UPDATES_PER_POINT = 20
 
 
@@ -61,20 +63,20 @@ class Gradient:
         members = self.world.model.architecture.members
         rows = math.ceil(recipe.rows / members) * members
         scenes = self.world.scenes(updates, rows, recipe.horizon, policy.history, random)
-        before, rewards, done = self._optimizer.weights.clone(), [], 0
+        before, first, done = self._optimizer.weights.clone(), math.nan, 0
         with frozen(self.world.model):
             for rates in schedule(recipe.rate, updates, random.device).split(UPDATES_PER_POINT):
                 totals = torch.zeros(2, device=random.device)
                 for rate, scene in zip(rates, scenes, strict=False):
                     noise = random.normal(recipe.horizon, rows, policy.head.size)
                     totals += update(*scene, noise, rate)[0]
+                    first = float(totals[0]) if math.isnan(first) else first
                 reward, critic_error = (totals / len(rates)).tolist()
-                rewards.append(reward)
                 done += len(rates)
                 if show and math.isfinite(reward):
                     show(done, imagined_reward=reward)
         self.critic_error = critic_error if self.critic and math.isfinite(critic_error) else None
-        if rewards[-1] < rewards[0] - COLLAPSE * (1 + abs(rewards[0])):
+        if reward < first - COLLAPSE * (1 + abs(first)):
             self._optimizer.restore(before)
 
     def _ascend(
@@ -110,7 +112,7 @@ class Gradient:
                 objective = (1 - share) * objective + share * scored
             entropy = (reached * head.entropy(rollout.outputs)).sum(0).mean()
             objective = objective + self.recipe.entropy * entropy
-        self._optimizer.descend(-objective / (8 if critic else 1), rate)
+        self._optimizer.descend(-objective * (GENTLE if critic else 1), rate)
 
         error = torch.zeros_like(rate)
         if critic and self._critic_optimizer:

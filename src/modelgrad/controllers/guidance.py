@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from modelgrad.controllers.methods import DISCOUNT
 from modelgrad.controllers.world import Column, Rollout, Scene, World
 from modelgrad.data.replay import Replay
 from modelgrad.models.model import Model
@@ -17,9 +18,9 @@ PULL, GOAL_VARIANCE = 0.5, 0.1
 
 
 class GuidedWorld(World):
-    """Where an end is bad, leaving the data risks one: ends not met yet, such as the rail's limit
-    under a slowly drifting cart, must lie out there. Where the reward is rare, the states that
-    earned it pull, since a spike has no slope from afar. That stops once it is no longer rare."""
+    """Where only staying alive pays, leaving the data risks an end: those not met yet, such as the
+    rail's limit under a slowly drifting cart, must lie out there. Where the reward is rare, the
+    states that earned it pull, since a spike has no slope from afar, until it is no longer rare."""
 
     def __init__(self, model: Model, replay: Replay) -> None:
         size, zeros = model.dynamics.state_size, model.dynamics.change.new_zeros
@@ -30,7 +31,9 @@ class GuidedWorld(World):
         super().take(replay)
         steps = replay.window(replay.step_rows, 0, 1)
         rewards, ends, states = steps.rewards[0, :, 0], steps.ends[0, :, 0], steps.states[1]
-        self.fatal = bool(self.forfeit < 0 and rewards[ends > 0].mean() < 1)
+        going_on = rewards[ends == 0]
+        constant = len(going_on) > 0 and bool(going_on.max() - going_on.min() < FLAT)
+        self.survival_only = constant and bool(self.forfeit < 0 and rewards.max() < RARE)
         rare = rewards > RARE
         self.has_goal = bool(rare.any() and rewards[~rare].std() < FLAT)
         if self.has_goal:
@@ -43,14 +46,16 @@ class GuidedWorld(World):
 
     @property
     def form(self) -> tuple:
-        return *super().form, self.fatal, self.has_goal
+        return *super().form, self.survival_only, self.has_goal
 
     def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
         rewards, continues = super().score(rollout, scene)
         states = rollout.observations[1:]
         if self.has_goal:
-            rewards = rewards - PULL * (self._remoteness(states) - self._usual)
-        if self.fatal:
+            # The pull goes on after an end, or lingering near a goal would pay more than reaching it.
+            lasting = 1 + (1 - continues) / (1 - DISCOUNT)
+            rewards = rewards - PULL * (self._remoteness(states) - self._usual) * lasting
+        if self.survival_only:
             continues = continues / (1 + HAZARD * states.square().mean(-1, keepdim=True))
         return rewards, continues
 

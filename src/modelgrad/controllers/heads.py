@@ -46,7 +46,7 @@ class BoxHead(nn.Module):
         The price turns steep where tanh saturates, since from there no other gradient leads back.
         """
         mean, log_spread = self._gaussian(outputs)
-        flattened = mean.square() / 4 + (mean.abs() - 1.5).relu().square()
+        flattened = 0.05 * mean.square() + (mean.abs() - 2).relu().square()
         return (log_spread - flattened).mean(-1, True)
 
     def _gaussian(self, outputs: Outputs) -> tuple[Action, Action]:

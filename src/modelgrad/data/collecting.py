@@ -1,8 +1,10 @@
 """The one place where a real environment is stepped."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -17,6 +19,7 @@ from modelgrad.envs.spaces import flatten_actions, flatten_observations, unflatt
 from modelgrad.errors import InputError
 from modelgrad.progress import progress
 from modelgrad.settings import CollectSettings
+from modelgrad.storage import PathLike, Throttled
 
 # Flat actions for flat states, given the number of the episode that each state is from.
 Actor = Callable[
@@ -121,21 +124,43 @@ class Collector:
         return state
 
 
-def collect(env: Environment, **options: Any) -> Trajectories:
-    """Act at random for `steps` steps or `episodes` episodes. Options: see `CollectSettings`."""
+def collect(
+    env: Environment, *, out: PathLike | None = None, overwrite: bool = False, **options: Any
+) -> Trajectories:
+    """Act at random for `steps` steps or `episodes` episodes. Options: see `CollectSettings`.
+
+    With `out`, that table is kept up to date, and holds the steps taken if collecting is cut short.
+    """
     settings = CollectSettings.of(options)
     if (settings.steps is None) == (settings.episodes is None):
         raise InputError("Say how much to collect: give either steps or episodes.")
+    if out and Path(out).exists() and not overwrite:
+        raise InputError(f"{out} already exists. Choose another name, or overwrite it.")
+    unit, total = ("steps", settings.steps) if settings.steps else ("episodes", settings.episodes)
     with opened(env, settings.env_kwargs) as (envs, interface):
         journal = Journal(Signals.of(interface))
         collector = Collector(envs, journal, settings.seed)
         random = np.random.default_rng(settings.seed)
         actor = RandomActor(interface.action_space, random, settings.exploration == "correlated")
-        unit, total = (
-            ("steps", settings.steps) if settings.steps else ("episodes", settings.episodes)
-        )
-        with progress("Collecting", total or 0, unit) as show:
+        with progress("Collecting", total or 0, unit) as show, _kept(journal, out) as offer:
             for done in range(total or 0):
                 collector.run(actor, **{unit: 1})
+                offer()
                 show(done + 1)
-        return journal.data()
+    return journal.data()
+
+
+@contextmanager
+def _kept(journal: Journal, out: PathLike | None) -> Iterator[Callable[[], None]]:
+    """Write the table now and then, and at the end however that comes."""
+    if out is None:
+        yield lambda: None
+        return
+    from modelgrad.data.tables.writing import write
+
+    saver = Throttled(lambda: write(journal.data(), out))
+    try:
+        yield saver.offer
+    finally:
+        if journal.steps:
+            saver.save()

@@ -13,7 +13,6 @@ from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State, ridg
 from modelgrad.models.gaussian import loss_and_error, mean_and_log_spread
 from modelgrad.models.invariants import Invariants
 
-GATED = False
 # A one-hot state's chance below this is taken for the network's ripple, not for a possibility.
 RIPPLE = 0.02
 
@@ -30,7 +29,7 @@ class FeedForward(Dynamics):
         super().__init__(signals, architecture)
         inputs = self.state_size + len(signals.actions) + len(signals.disturbances)
         sizes = [inputs, architecture.width, architecture.width, 2 * self.state_size]
-        self.network = Network(sizes, generator, architecture.members, gated=GATED, scale=0.6)
+        self.network = Network(sizes, generator, architecture.members, gated=True, scale=0.6)
         self.invariants = Invariants(self.state_size)
         groups, numeric = [1] * self.state_size, torch.ones(self.state_size)
         for group in reversed(signals.one_hot_states):

@@ -23,6 +23,8 @@ DECAY = 0.01
 # The share of a batch that comes from the newest steps, where the policy now goes.
 RECENT = 0.25
 UPDATES_PER_POINT = 100
+# A relative error of 1 is no better than a guess.
+RUNAWAY = 3.0
 
 
 class Fitter:
@@ -62,8 +64,8 @@ class Fitter:
 
         A part whose error has run away by the end is put back as it was.
         """
-        architecture, points = self.model.architecture, []
-        before = {part: self._optimizers[part].weights.clone() for part in self._parts}
+        architecture, metrics, first = self.model.architecture, self.model.metrics, None
+        before, done = {part: self._optimizers[part].weights.clone() for part in self._parts}, 0
         rates = schedule(self.rate, updates, self.random.device)
         for stage in rates.split(min(UPDATES_PER_POINT, math.ceil(updates / 3))):
             rows = self._rows(len(stage), fresh)
@@ -71,15 +73,15 @@ class Fitter:
             totals = torch.zeros(len(self._parts), 2, 2, device=self.random.device)
             for packed, rate in zip(batches, stage, strict=True):
                 totals += self._update(packed, rate)[0]
-            self.updates += len(stage)
-            points.append(point := self._point(totals))
+                first = first or self._point(totals)
+            self.updates, done = self.updates + len(stage), done + len(stage)
+            metrics.append(last := self._point(totals))
             if show:
-                done = min(len(points) * UPDATES_PER_POINT, updates)
-                show(done, loss=point["state_train"], held_out=point["state_held_out"])
-        self.model.metrics += points
+                show(done, loss=last["state_train"], held_out=last["state_held_out"])
+        assert first
         for part, weights in before.items():
-            first, last = (point[f"{part}_train"] for point in (points[0], points[-1]))
-            if last is None or last > 1 + 3 * (first or 0):
+            was, error = first[f"{part}_train"], last[f"{part}_train"]
+            if error is None or error > RUNAWAY * (1 + (was or 0)):
                 self._optimizers[part].restore(weights)
 
     def _rows(self, updates: int, fresh: int) -> Int[np.ndarray, "update row"]:

@@ -12,7 +12,6 @@ from modelgrad.models.gaussian import loss_and_error
 
 Column = Float[Tensor, "time row 1"]
 
-GATED = False
 # How far beyond the rewards seen a prediction may go, as a share of their distance from the median.
 HEADROOM = 0.25
 # The change of state is read faintly, so that it is used only if the reward depends on it.
@@ -32,7 +31,7 @@ class Outcomes(nn.Module):
         states, members, width = len(signals.states), architecture.members, architecture.width
         inputs = 2 * states + len(signals.actions) + len(signals.disturbances)
         sizes = [inputs, width, width, 2]
-        self.reward_network = Network(sizes, generator, members, gated=GATED, scale=0.6)
+        self.reward_network = Network(sizes, generator, members, gated=True, scale=0.6)
         self.end_network = Network([states, width, 1], generator, members, gain=1.0, scale=0.6)
         self.register_buffer("lowest", torch.zeros(()))
         self.register_buffer("highest", torch.zeros(()))

@@ -17,8 +17,8 @@ from modelgrad.progress import progress
 from modelgrad.settings import FitSettings, ModelSettings
 
 FEWEST_STEPS = 20
-# History is tried if a usual step leaves this share of some state's change unexplained.
-UNEXPLAINED = 0.02
+# History is tried if this share of some state's change goes unexplained, plus SCANT over the steps.
+UNEXPLAINED, SCANT = 0.02, 20.0
 
 
 def fit(data: Trajectories, **options: Any) -> Model:
@@ -80,24 +80,29 @@ def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: R
     return Fitter(Model(data, architecture, random.weights), random)
 
 
-def may_hide_state(model: Model) -> bool:
-    """Whether a feed-forward model leaves much unexplained, even of the data that it saw."""
-    seen = (model.metrics[-1]["state_train"] or 0) * len(model.signals.states)
-    return min(seen, _usual_errors(model)[0].max()) > UNEXPLAINED
+def may_hide_state(plain: Model, leniency: float = 1.0) -> bool:
+    """Whether a feed-forward model leaves more of some state unexplained than scant data would."""
+    return bool(_unexplained(plain)[0].max() > _too_much(plain) / leniency)
 
 
 def history_helps(plain: Model, recurrent: Model) -> bool:
-    """Whether history cuts some state's held-out error by more than chance would."""
-    (without, count), (with_history, _) = _usual_errors(plain), _usual_errors(recurrent)
-    cut = with_history < without * math.exp(-0.5 - 6 / math.sqrt(count))
-    return bool((cut & (without > UNEXPLAINED)).any() and with_history.sum() < without.sum())
+    """Whether history cuts such a state's error by more than chance would."""
+    (without, count), (with_history, _) = _unexplained(plain), _unexplained(recurrent)
+    cut = with_history < without.clip(max=1) * math.exp(-0.3 - 22 / math.sqrt(count))
+    return bool((cut & (without > _too_much(plain))).any() and with_history.sum() < without.sum())
 
 
-def _usual_errors(model: Model) -> tuple[Float[np.ndarray, " state"], int]:
-    """The median squared error of a held-out step, relative to a typical change, and how many.
+def _too_much(plain: Model) -> float:
+    return UNEXPLAINED + SCANT / plain.data.steps
 
-    Hidden state spoils most steps. A mean would be ruled by the rare hard ones, such as impacts.
+
+def _unexplained(model: Model) -> tuple[Float[np.ndarray, " state"], int]:
+    """The share of each state's change that held-out predictions miss, and over how many steps.
+
+    Hidden state spoils most steps, so the rare hard ones, such as impacts, are left out.
     """
     runs = free_runs(model, horizon=1)
-    errors = (runs.predicted - runs.real)[0] / model.dynamics.change.cpu().numpy().clip(1e-6)
-    return np.median(errors**2, axis=0), len(errors)
+    errors, changes = (runs.predicted[0] - runs.real[0]) ** 2, (runs.real[0] - runs.first) ** 2
+    usual = errors <= np.quantile(errors, 0.9, axis=0)
+    floor = 0.01 * model.dynamics.change.cpu().numpy() ** 2 + 1e-12
+    return errors.mean(0, where=usual) / (changes.mean(0, where=usual) + floor), len(errors)

@@ -21,9 +21,7 @@ from modelgrad.settings import TrainSettings
 # A round adds this share to the data, within these numbers of steps.
 GROWTH, SHORTEST, LONGEST = 0.15, 50, 400
 # Updates in the shortest round. Longer rounds get more, but fewer for each step.
-MODEL_UPDATES, POLICY_UPDATES, EFFORT = 300, 150, 0.7
-# How much of the exploring noise carries over a step. A jitter averages out and shows little.
-PERSISTENCE = 0.8
+MODEL_UPDATES, POLICY_UPDATES, EFFORT = 300, 150, 0.5
 FIRST_HISTORY_CHECK = 150
 
 
@@ -72,7 +70,7 @@ class ModelRounds:
             kind = "mlp" if settings.kind == "auto" else settings.kind
             self._adopt(new_fitter(data, kind, settings, self.random))
         self.fitter.learn(round(effort * MODEL_UPDATES), fresh=steps)
-        self._consider_history(round(2 * effort * MODEL_UPDATES))
+        self._reconsider_kind(round(2 * effort * MODEL_UPDATES))
         policy = self.pupil.learn(self.fitter, round(effort * POLICY_UPDATES))
 
         model, critic = self.fitter.model.snapshot(), self.pupil.critic
@@ -107,20 +105,26 @@ class ModelRounds:
             world = CuriousWorld(fitter.model, fitter.replay)
             self._curious = self._curious or Pupil(world, self.settings, self.random)
             policy = self._curious.learn(fitter, POLICY_UPDATES)
-        actor = PolicyActor(policy, agent.scaling, 1, self.random.numpy, PERSISTENCE)
+        actor = PolicyActor(policy, agent.scaling, 1, self.random.numpy, bold=True)
         for episode in self.collector.running.values():
             past = fitter.replay.window(agent.data.last_rows[-1:], policy.history, 0)
             actor.take_over(episode.number, past.between(None, -1))
         return actor
 
-    def _consider_history(self, updates: int) -> None:
-        """Each time that the data has doubled, see whether the observation hides some state."""
-        plain, settings = self.fitter.model, self.settings
-        if (settings.kind, plain.kind) != ("auto", "mlp") or plain.data.steps < self._next_check:
+    def _reconsider_kind(self, updates: int) -> None:
+        """Each time that the data has grown by much, ask anew whether the observation hides some state."""
+        current = self.fitter.model
+        if self.settings.kind != "auto" or current.data.steps < self._next_check:
             return
-        self._next_check = 2 * plain.data.steps
-        if may_hide_state(plain):
-            recurrent = new_fitter(plain.data, "rnn", settings, self.random)
-            recurrent.learn(updates)
-            if history_helps(plain, recurrent.model):
-                self._adopt(recurrent)
+        self._next_check = 1.6 * current.data.steps
+
+        def rival(kind: str) -> Fitter:
+            fitter = new_fitter(current.data, kind, self.settings, self.random)
+            fitter.learn(updates)
+            return fitter
+
+        if current.kind == "rnn":
+            if not may_hide_state((plain := rival("mlp")).model, leniency=2):
+                self._adopt(plain)
+        elif may_hide_state(current) and history_helps(current, (other := rival("rnn")).model):
+            self._adopt(other)

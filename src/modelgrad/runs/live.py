@@ -1,6 +1,5 @@
 """A run folder while `train` writes to it: starting, going on from earlier, and checkpoints."""
 
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -23,12 +22,10 @@ from modelgrad.runs import HOMES
 from modelgrad.runs.contents import Made
 from modelgrad.runs.folder import RunFolder
 from modelgrad.settings import TrainSettings
-from modelgrad.storage import PathLike
+from modelgrad.storage import PathLike, Throttled
 
 # What the saved networks were built for.
 FIXED = ("method", "kind", "members", "width", "critic")
-# The share of the time that checkpoints may take. The steps themselves never wait for one.
-CHECKPOINT_SHARE = 0.03
 
 
 class LiveRun(RunFolder):
@@ -38,16 +35,15 @@ class LiveRun(RunFolder):
         # The saved agent, if `train` made it; and the last round's, if no checkpoint has it yet.
         self._resumed: Agent | None = None
         self._unsaved: Agent | None = None
-        self._due = 0.0
+        self._checkpoints = Throttled(self._checkpoint)
         self._undo: Callable[[], None] | None = None
 
     def __exit__(self, *raised: object) -> None:
         try:
             if self._undo:
                 self._undo()
-            if self._unsaved:
-                with suppress(InputError):  # the error that ended the run matters more
-                    self.commit(self._unsaved)
+            with suppress(InputError):  # the error that ended the run matters more
+                self._checkpoint()
         finally:
             super().__exit__(*raised)
 
@@ -85,18 +81,18 @@ class LiveRun(RunFolder):
 
     def offer(self, agent: Agent) -> None:
         """Make a checkpoint of a round, unless the last one was too recent for what it cost."""
-        self._unsaved, started = agent, time.monotonic()
-        if started >= self._due:
-            self.commit(agent)
-            self._unsaved = None
-            self._due = started + (time.monotonic() - started) / CHECKPOINT_SHARE
+        self._unsaved = agent
+        self._checkpoints.offer()
 
     def finish(self, agent: Agent) -> None:
-        self._due = 0.0
-        if self._unsaved:
-            self.offer(agent)
+        self._checkpoint()
         self.report(agent)
         HOMES[agent] = self.path.resolve()
+
+    def _checkpoint(self) -> None:
+        if self._unsaved:
+            self.commit(self._unsaved)
+            self._unsaved = None
 
     def _start(self, signals: Signals, settings: TrainSettings, overwrite: bool) -> Journal:
         """Until its first step has worked, a new run leaves no trace and harms no old one."""
