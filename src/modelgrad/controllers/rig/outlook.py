@@ -61,18 +61,19 @@ def responses(world: RigWorld, regulator: Regulator, pid: Regulator) -> dict[str
     first, second = points[len(points) // 4], points[3 * len(points) // 4]
     steps = min(max(PACES * survey.pace, SHORTEST, round(2 * (world.task.settle or 0))), LONGEST)
     # The first set point is held for a while, so that the step begins from rest.
-    lead = steps // 2
-    set_points = np.repeat(survey.states[[first, second]][:, tracked], [lead, steps + 1], axis=0)
+    # Drawn toward the middle, the set points stay within reach of a rig that differs.
+    ends = 0.6 * survey.states[[first, second]] + 0.4 * survey.states[points].mean(0)
+    set_points = np.repeat(ends[:, tracked], [steps, steps + 1], axis=0)
     gains, late = np.tile(list(CASES.values()), (members, 1)).T[..., None]
     before = max(Regulator.history, model.architecture.history)
     scene = world.author.step_test(first, set_points, gains, late, before)
 
     def played(policy: Regulator) -> dict[str, list]:
         rollout = imagine(world, policy, scene, None)
-        states = rollout.observations[lead + 1 : -1, :, : len(model.signals.states)]
+        states = rollout.observations[steps + 1 : -1, :, : len(model.signals.states)]
         states, actions = (
             each.unflatten(1, (members, -1)).mean(1).nan_to_num().permute(1, 2, 0).cpu().numpy()
-            for each in (states, rollout.actions[lead + 1 :])
+            for each in (states, rollout.actions[steps + 1 :])
         )
         return {
             "states": _listed(model.scaling.states.restore(states.mT).mT[:, shown]),
@@ -85,10 +86,10 @@ def responses(world: RigWorld, regulator: Regulator, pid: Regulator) -> dict[str
         "stage": "responses",
         "cases": list(CASES),
         "states": [model.signals.states[state] for state in shown],
-        "set_points": _listed(model.scaling.states.restore(survey.states[second])[tracked]),
+        "set_points": _listed(model.scaling.states.restore(ends[1])[tracked]),
         "limits": [
-            [end for end in ends if np.isfinite(end)]
-            for ends in world.task.limits.T[shown].tolist()
+            [end for end in pair if np.isfinite(end)]
+            for pair in world.task.limits.T[shown].tolist()
         ],
         "controller": played(regulator),
         "pid": played(pid),
