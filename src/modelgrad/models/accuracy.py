@@ -10,6 +10,7 @@ from torch import Tensor
 from modelgrad.data.replay import Replay, Window
 from modelgrad.models.dynamics import ridge
 from modelgrad.models.model import Model
+from modelgrad.models.simulation import run_on
 
 # Enough rows for steady figures, however long the data is.
 MOST_ROWS = 20_000
@@ -50,9 +51,10 @@ def held_out_rows(replay: Replay, most: int) -> Int[np.ndarray, " row"]:
 @torch.no_grad()
 def free_runs(model: Model, horizon: int | None = None) -> FreeRuns:
     """Run every member from held-out rows, by default for the length of a stretch."""
-    replay, (history, members) = (
+    replay, history, members = (
         model.replay(),
-        (model.architecture.history, model.architecture.members),
+        model.architecture.history,
+        model.architecture.members,
     )
     horizon = horizon or model.architecture.stretch
     rows = held_out_rows(replay, max(MOST_ROWS // horizon, 100))
@@ -64,7 +66,9 @@ def free_runs(model: Model, horizon: int | None = None) -> FreeRuns:
     window = replay.window(rows, history, horizon)
     steps = window.between(history, -1)
     counted = (steps.valid * (steps.holder == steps.holder[0])).cumprod(0)[..., 0] > 0
-    predicted = model.dynamics.free_run(window.repeated(members), history)
+    carry = model.dynamics.start(window.between(None, history + 1).repeated(members))
+    inputs = (part.repeat(1, members, 1) for part in (steps.actions, steps.disturbances))
+    predicted = run_on(model.dynamics, carry, *inputs)
     return FreeRuns(
         rows,
         replay.holders[rows],

@@ -78,7 +78,7 @@ class Model(nn.Module):
         """Predict a log from its first rows of states and all of its inputs, in the user's units.
 
         The result has a row for each row of `actions`, and begins with the given states.
-        `actions[t]` is applied after state t. The prediction is the mean of the members' runs.
+        `actions[t]` is applied after state t. The prediction is the median of the members' runs.
         """
         return simulate(
             self.dynamics, self.scaling, self.signals, first_states, actions, disturbances

@@ -33,6 +33,8 @@ class Recurrent(Dynamics):
     reads: Float[Tensor, " core"]
     # The typical change of the core in one step, which is the unit of the cell's output.
     stride: Float[Tensor, " core"]
+    # The range within which the hidden layer reads each feature. Beyond, the cell goes on linearly.
+    span: Float[Tensor, "low_or_high feature"]
     # The deviation of each sensor's noise.
     noise: Float[Tensor, " state"]
     # From the state to the radians of each angle that turns.
@@ -50,11 +52,13 @@ class Recurrent(Dynamics):
         self.input_size = len(signals.actions) + len(signals.disturbances)
         features = core + 2 * len(architecture.turning) + self.input_size
         hidden = [architecture.width] * architecture.depth
-        self.cell = Network([features, *hidden, core], generator, members)
+        self.cell = Network([features, *hidden, core], generator, members, linear_path=False)
+        self.linear = nn.Parameter(torch.zeros(members, features, core))
         # How far a surprise in each state moves each part of the core, in strides.
         self.gain = nn.Parameter(torch.eye(states, core).repeat(members, 1, 1))
         self.register_buffer("reads", torch.ones(core))
         self.register_buffer("stride", torch.ones(core))
+        self.register_buffer("span", torch.tensor([[-BOUND], [BOUND]]).repeat(1, features))
         self.register_buffer("noise", torch.zeros(states))
         self.register_buffer("radians", torch.zeros(states, len(architecture.turning)))
         self.register_buffer("conveyor", _conveyor(architecture.delays), persistent=False)
@@ -119,13 +123,13 @@ class Recurrent(Dynamics):
         if self.architecture.turning:
             angles = core[:, : self.state_size] @ self.radians
             features[1:1] = angles.sin(), angles.cos()
-        moved = torch.addcmul(core, self.cell(torch.cat(features, -1)), self.stride)
-        return moved.clamp(-BOUND, BOUND)
+        read = torch.cat(features, -1)
+        moved = self.cell(_within(read, *self.span)) + _by_member(read, self.linear)
+        return torch.addcmul(core, moved, self.stride).clamp(-BOUND, BOUND)
 
     def _correct(self, core: Core, measured: State) -> Core:
         surprise = (measured - core[:, : self.state_size]) / self.stride[: self.state_size]
-        correction = surprise.unflatten(0, (len(self.gain), -1)) @ self.gain
-        return torch.addcmul(core, correction.flatten(0, 1), self.stride)
+        return torch.addcmul(core, _by_member(surprise, self.gain), self.stride)
 
     def _convey(
         self, inputs: Float[Tensor, "row input"], waiting: Float[Tensor, "row waiting"]
@@ -138,8 +142,7 @@ class Recurrent(Dynamics):
     def _start_linear(self, replay: Replay) -> None:
         """Begin as the least-squares model. With a history, the first hidden numbers begin as the
         state's last change, which stands in for a velocity that is not measured."""
-        size, core, linear = self.state_size, self.core_size, self.cell.linear
-        assert linear is not None
+        size, core, linear = self.state_size, self.core_size, self.linear
         recalled = min(size, core - size) if self.architecture.history else 0
         linear[:, size:core, size:] = -torch.eye(core - size)
         self.gain[:, :recalled, size : size + recalled] = torch.eye(recalled)
@@ -161,6 +164,16 @@ def radians(
     """The matrix that takes a state in standard units to the radians of these angles."""
     periods = np.array([signals.angles[signals.states[state]] for state in turning])
     return np.diag(scaling.states.unit)[:, list(turning)] * 2 * math.pi / periods
+
+
+def _within(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return torch.where(values > high, high, torch.where(values < low, low, values))
+
+
+def _by_member(
+    rows: Float[Tensor, "row input"], weights: Float[Tensor, "member input out"]
+) -> Float[Tensor, "row out"]:
+    return torch.bmm(rows.unflatten(0, (len(weights), -1)), weights).flatten(0, 1)
 
 
 def _conveyor(delays: Sequence[int]) -> Float[Tensor, "input+waiting input+waiting"]:

@@ -1,11 +1,12 @@
 """Levenberg-Marquardt steps that make a cell's free runs follow the log."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from torch import Tensor
 
 from modelgrad.models.sensitivity import Cell, Matrix
 from modelgrad.models.shooting import Errors, Shots
@@ -17,10 +18,10 @@ Signs = Mapping[tuple[int, int], int]
 OUTLIER = 3.0
 # Errors this small, in standard units, are as good as none.
 EXACT = 1e-5
-# A step that gains less than this share of the cost is the last.
+# Refining ends when two steps in a row gain less than this share of the cost.
 STALLED = 1e-3
-# A gain of stated sign is held at least this far from 0, in standard units.
-LEAST_GAIN = 0.01
+# A gain of stated sign is pushed this far from 0, in standard units.
+LEAST_GAIN = 0.02
 
 
 def refine(
@@ -28,80 +29,98 @@ def refine(
     shots: Shots,
     counted: Bool[np.ndarray, "run kept"],
     steps: int,
-    penalty: float = 0.0,
-    signs: Signs | None = None,
+    penalty: float,
+    signs: Signs,
 ) -> tuple[Cell, int]:
-    """Lower the mean square of the weighted errors, plus `penalty` times the hidden layer's
-    squared weights. Returns the cell, and the number of steps that it took."""
-    pulled = replace(cell, weights=np.zeros_like(cell.weights))
-    gain, linear, first, last = pulled.parts
-    gain[:], linear[:], first[:], last[:] = 1e-7, penalty * 0.0, penalty * 0.1, penalty
-    pull, damping, stalls, taken = pulled.weights, 1e-2, 0, 0
+    """Lower the weighted squares of the counted errors, plus `penalty` times those of the hidden
+    layer's weights. Returns the cell, and the number of steps that it took."""
+    (pull, home), errors = _prior(cell, penalty), shots.errors(cell)
+    damping, stalls, taken = 1e-2, 0, 0
+
+    def cost(cell: Cell, misses: Errors) -> float:
+        wrong = sum((miss**2).sum() for miss, _ in _wrong_gains(cell, shots, signs, False))
+        return (misses**2).sum() + wrong + pull @ (cell.weights - home) ** 2
+
     while taken < steps and stalls < 2:
-        taken += 1
-        errors, slopes = shots.errors(cell, derivatives=True)
-        emphasis = _emphasis(errors, counted)
-        slopes *= emphasis[..., None]
-        misses, slopes = (errors * emphasis).ravel(), slopes.reshape(-1, len(pull))
-        if signs:
-            wrong, wrong_slopes = wrong_gains(cell, shots, signs, derivatives=True)
-            misses, slopes = np.append(misses, wrong), np.vstack([slopes, wrong_slopes])
-        cost = misses @ misses + pull @ cell.weights**2
-        jacobian = torch.from_numpy(slopes)
-        curvature = jacobian.T @ jacobian
-        gradient = jacobian.T @ torch.from_numpy(misses) + torch.from_numpy(pull * cell.weights)
+        emphasis, taken = _emphasis(errors, counted), taken + 1
+        misses = errors * emphasis
+        before = cost(cell, misses)
+        curvature, gradient = (
+            torch.from_numpy(np.diag(pull)),
+            torch.from_numpy(pull * (cell.weights - home)),
+        )
+        for miss, slopes in _linearised(cell, shots, misses, emphasis, signs):
+            curvature.addmm_(slopes.T, slopes)
+            gradient.addmv_(slopes.T, miss)
         for _ in range(12):
-            damped = curvature + torch.from_numpy(np.diag(pull + damping))
-            factor, failed = torch.linalg.cholesky_ex(damped)
+            factor, failed = torch.linalg.cholesky_ex(curvature + damping * torch.eye(len(pull)))
             if not failed:
                 step = torch.cholesky_solve(gradient[:, None], factor)[:, 0].numpy()
-                trial = replace(cell, weights=cell.weights - step)
-                reached = ((shots.errors(trial)[0] * emphasis) ** 2).sum() + pull @ trial.weights**2
-                if signs:
-                    reached += (wrong_gains(trial, shots, signs)[0] ** 2).sum()
-                if reached < cost:
+                moved = replace(cell, weights=cell.weights - step)
+                errors = shots.errors(moved)
+                if (after := cost(moved, errors * emphasis)) < before:
                     break
             damping *= 4
         else:
             break
-        cell, damping = trial, max(damping / 3, 1e-10)
-        stalls = stalls + 1 if reached > (1 - STALLED) * cost else 0
+        cell, damping = moved, max(damping / 3, 1e-10)
+        stalls = stalls + 1 if after > (1 - STALLED) * before else 0
     return cell, taken
 
 
+def _prior(cell: Cell, penalty: float) -> tuple[Float[np.ndarray, " weight"], ...]:
+    """How hard each weight is pulled, and to where: back to a hidden layer that does nothing."""
+    pulled = replace(cell, weights=np.zeros_like(cell.weights))
+    home = replace(cell, weights=np.array(cell.weights if cell.home is None else cell.home))
+    home.parts[3][:] = 0
+    gain, linear, first, last = pulled.parts
+    gain[:], linear[:], first[:], last[:] = 1e-7, penalty * 0.03, penalty, penalty
+    return pulled.weights, home.weights
+
+
 def _emphasis(errors: Errors, counted: Bool[np.ndarray, "run kept"]) -> Errors:
-    """Weights that bring the sum of squares near 1. Each state and each time ahead is judged by
-    its own typical error, as in maximum likelihood, and outliers are held back as by Huber."""
+    """Weights that bring the sum of squares near 1.
+
+    Each state is judged by its own typical error, as in maximum likelihood. Early steps, whose errors
+    are smaller, get half of that allowance. Outliers are held back as by Huber's loss.
+    """
     squares = errors**2 * counted[..., None]
     counts = counted.sum(0).cumsum().clip(1)[:, None]
-    typical = squares.sum(0).cumsum(0) / counts + EXACT**2
-    typical = typical**0.5 * typical[-1] ** (1 - 0.5)
+    so_far = squares.sum(0).cumsum(0) / counts + EXACT**2
+    typical = so_far**0.5 * so_far[-1] ** (1 - 0.5)
     weights = counted[..., None] / np.maximum(typical, np.sqrt(squares * typical) / OUTLIER)
     return np.sqrt(weights / (counts[-1] * errors.shape[2]))
 
 
-def wrong_gains(
-    cell: Cell, shots: Shots, signs: Signs, derivatives: bool = False
-) -> tuple[Float[np.ndarray, " miss"], Matrix]:
-    """How far step responses end on the wrong side of their stated signs, and the derivatives.
+def _linearised(
+    cell: Cell, shots: Shots, misses: Errors, emphasis: Errors, signs: Signs
+) -> Iterator[tuple[Float[Tensor, " miss"], Float[Tensor, "miss weight"]]]:
+    for runs, slopes in shots.slopes(cell):
+        slopes *= emphasis[runs, ..., None]
+        yield torch.from_numpy(misses[runs].ravel()), torch.from_numpy(slopes).flatten(0, 2)
+    for miss, slopes in _wrong_gains(cell, shots, signs, True):
+        yield torch.from_numpy(miss), torch.from_numpy(slopes)
+
+
+def _wrong_gains(
+    cell: Cell, shots: Shots, signs: Signs, derivatives: bool
+) -> Iterator[tuple[Float[np.ndarray, " miss"], Matrix]]:
+    """For each stated sign, how far step responses end on the wrong side, with the derivatives.
 
     They start from a few of the shots, whose inputs are then held.
     """
-    few = slice(None, None, 1 + len(shots.opening) // 8)
+    if not signs:
+        return
+    few = slice(None, None, 1 + len(shots.opening) // 12)
     measured, opening = shots.measured[few].copy(), shots.opening[few].copy()
-    history, horizon = measured.shape[1] - 1, shots.times[-1] + 1
-    # An unstable response has no end, and shows its sign early.
-    times = np.array([1, 4 if abs(cell.poles).max(initial=0) < 1 else 2]) * horizon
+    history, times = measured.shape[1] - 1, np.array([1, 2, 4]) * (shots.times[-1] + 1)
     held = shots.arrived[few][:, np.arange(history + times[-1] + 1).clip(max=history)]
-    misses, slopes = [], []
+    shape = (2, len(opening), len(times), measured.shape[2], len(cell.weights) * derivatives)
     for (column, state), sign in signs.items():
-        ends = []
-        for nudge in (0.25, -0.25):
+        ends, slopes = np.empty(shape[:-1]), np.empty(shape)
+        for side, nudge in enumerate((-0.5, 0.5)):
             arrived = held.copy()
             arrived[:, history:, column] += nudge
-            ends.append(cell.run(measured, arrived, opening, times, derivatives))
-        gain, slope = (2 * sign * (up - down)[:, :, state] for up, down in zip(*ends, strict=True))
-        wrong = gain < 2 * LEAST_GAIN
-        misses.append((gain - 2 * LEAST_GAIN)[wrong])
-        slopes.append(slope[wrong])
-    return np.concatenate(misses) / LEAST_GAIN, np.vstack(slopes) / LEAST_GAIN
+            ends[side] = cell.run(measured, arrived, opening, times, slopes[side])
+        gain, slope = (sign * (up - down)[:, :, state] / LEAST_GAIN for down, up in (ends, slopes))
+        yield (gain - 1)[gain < 1], slope[gain < 1]

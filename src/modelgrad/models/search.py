@@ -1,185 +1,221 @@
 """Choosing a cell for a log by held-out free runs: its order, dead times, integrators and bends.
 
-Linear cells come first, since they cost little. A hidden layer then starts from the best of them.
+Linear cells come first, since they cost little. A hidden layer then starts from each of the better
+ones, and is kept only if it predicts better than they do.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from modelgrad.models.sensitivity import Cell
 from modelgrad.models.subspace import Autoregression
-from modelgrad.models.trials import Bench, Trial
+from modelgrad.models.trials import MOST_WEIGHTS, Bench, Trial
 
-# What a larger structure must gain, and what an exact integrator may lose, in the held-out error.
-GAIN, INTEGRATOR_SLACK = 0.03, 0.1
+# In the logarithm of the error: what a larger cell must gain, and what a simpler form may lose.
+GAIN, AFFINE_CREDIT, INTEGRATOR_CREDIT, SETBACK = 0.03, 0.1, 0.7, 0.2
 # The first penalty on the hidden layer's squared weights, over the number of rows.
-PENALTY = 3.0
+PENALTY = 6.0
 STEPS = 15
-# The shares of the budget at which the linear search and the scouting stop.
-LINEAR_SHARE, SCOUTING_SHARE, PENALTY_SHARE = 0.15, 0.45, 0.6
+# The share of the budget by which each stage ends.
+LINEAR, SCOUTING, PENALTIES, POLISH = 0.15, 0.45, 0.55, 0.85
+
+Families = Sequence[Sequence[Autoregression]]
 
 
-def best(trials: Iterable[Trial]) -> Trial:
+def choose_cells(
+    bench: Bench, families: Families, latents: Sequence[int], members: int, width: int
+) -> Trial:
+    """A cell for each member, with one of these numbers of hidden numbers, and at most this wide.
+
+    A family is the first guesses that share their dead times. On a long log, one member's stretches
+    are enough to choose by, and the others join at the end with hidden units of their own.
+    """
+    orders = _linear_orders(bench, families, latents, members if bench.log_is_short else 1)
+    linear = _integrating(bench, _simplest(chain(*orders)), slack=0.1)
+    width = min(width, room_for_units(linear.cell))
+    if width >= 2:
+        narrow = width if bench.log_is_short else width * 2 // 3
+        bent = _scouted(bench, orders, narrow, len(linear.cell.radians) + latents[-1])
+        if bent.score < linear.score - GAIN:
+            return _polished(bench, bent, members, width)
+    return _polished(bench, linear, members, 0)
+
+
+def room_for_units(cell: Cell) -> int:
+    """How many more hidden units Gauss-Newton steps could fit."""
+    return (MOST_WEIGHTS - len(cell.weights)) // sum(cell.parts[1].shape)
+
+
+def shortest_history(bench: Bench, trial: Trial) -> int:
+    """The fewest rows from which the observer predicts as well as from all."""
+    longest, score = bench.spans.history, bench.held_out(trial.cells)
+    for history in (0, longest // 4, longest // 2):
+        if bench.held_out(trial.cells, history) < score + 0.005:
+            return history
+    return longest
+
+
+def _best(trials: Iterable[Trial]) -> Trial:
     return min(trials, key=lambda trial: trial.score)
 
 
-def simplest(trials: Sequence[Trial], slack: float = GAIN) -> Trial:
-    """The best, once each hidden number is charged `slack` and each integrator is credited."""
+def _simplest(trials: Iterable[Trial], charge: float = GAIN) -> Trial:
+    """The best, once each hidden number is charged for, and structure that carries over to new
+    inputs is credited. It counts most with an integrator, which adds up every error."""
 
     def charged(trial: Trial) -> float:
-        cell = trial.cells[0]
-        return trial.score + slack * len(cell.stride) - INTEGRATOR_SLACK * (1 - cell.reads).sum()
+        cell, integrators = trial.cell, (trial.cell.reads == 0).sum()
+        affine = cell.is_affine * (INTEGRATOR_CREDIT if integrators else AFFINE_CREDIT)
+        return trial.score + charge * len(cell.reads) - INTEGRATOR_CREDIT * integrators - affine
 
     return min(trials, key=charged)
 
 
-def linear_trials(
-    bench: Bench, families: Sequence[Sequence[Autoregression]], latents: Sequence[int], scouts: int
+def _linear_orders(
+    bench: Bench, families: Families, latents: Sequence[int], scouts: int
 ) -> list[list[Trial]]:
-    """Linear cells of rising order, until more hidden numbers stop helping.
-
-    A family is the first guesses that share their dead times. Each order has a cell for each family.
-    """
+    """A linear cell for each family at each order, until two orders in a row bring nothing."""
     orders: list[list[Trial]] = []
     for latent in latents:
         rivals = []
         for place, family in enumerate(families):
             starts = [guess.cell(latent) for guess in family]
             if orders:
-                starts.append(_grown(orders[-1][place].cells[0], len(starts[0].stride), 0.2, bench))
-            rivals.append(_with_best_delays(bench, _linear(bench, starts, scouts)))
+                starts.append(_grown(bench, orders[-1][place].cell, len(starts[0].stride), 0.2))
+            fitted = [_lengthened(bench, [start], 0.0, steps=6).cell for start in starts]
+            cell = min(fitted, key=lambda each: bench.seen(0, each))
+            rivals.append(_with_best_delays(bench, bench.trial([cell] * scouts, STEPS), LINEAR))
         orders.append(rivals)
-        leader = simplest(sum(orders, []))
-        if not any(leader in order for order in orders[-2:]) or bench.spent > LINEAR_SHARE:
+        if _simplest(chain(*orders)) not in chain(*orders[-2:]) or bench.spent > LINEAR:
             break
     return orders
 
 
-def integrating(bench: Bench, trial: Trial, slack: float) -> Trial:
+def _scouted(bench: Bench, orders: Sequence[Sequence[Trial]], width: int, largest: int) -> Trial:
+    """The best cell with a hidden layer, and with a core of at most `largest` numbers.
+
+    A linear cell's error hides what its order lacks, so the orders are tried anew, from the lowest.
+    """
+    lean = _simplest(chain(*orders), charge=0.3)
+    untried = [order for order in orders if _best(order).score < lean.score + 1]
+    trials: list[Trial] = []
+    while not trials or bench.spent < SCOUTING:
+        leader = _simplest(trials) if trials else None
+        for start in _starts(bench, untried.pop(0)) if untried else []:
+            # Where an integrator leads, a cell that reads the level could win only by rote.
+            by_rote = trials and start.cell.reads.min() > _simplest(trials).cell.reads.min()
+            if not trials or (bench.spent < SCOUTING and not by_rote):
+                trials.append(_bent(bench, start, width, _simplest(trials) if trials else None))
+        if leader and (core := len(leader.cell.stride) + 1) <= largest:
+            cells = [_grown(bench, cell, core, 0.5) for cell in leader.cells]
+            trials.append(bench.trial(cells, STEPS, PENALTY))
+        if _simplest(trials) is leader and lean not in chain(*untried):
+            break
+    return _with_best_penalty(bench, _simplest(trials))
+
+
+def _bent(bench: Bench, start: Trial, width: int, leader: Trial | None) -> Trial:
+    """A linear cell with a hidden layer that reads the inputs, or one that does not.
+
+    The leader's way comes first, and the other only if that makes a new leader.
+    """
+    trials = []
+    for affine in (False, True) if leader and not leader.cell.is_affine else (True, False):
+        cells = [(c.affine() if affine else c).widened(width, bench.random) for c in start.cells]
+        trials.append(_lengthened(bench, cells, PENALTY))
+        if leader and _simplest([leader, trials[0]]) is leader:
+            break
+    return _with_best_delays(bench, _simplest(trials), SCOUTING)
+
+
+def _starts(bench: Bench, order: Sequence[Trial]) -> list[Trial]:
+    """The linear cells of one order that deserve a hidden layer."""
+    best = _best(order)
+    rivals = [each for each in order if each.score < best.score + 0.2]
+    rivals = [each for each in rivals if each.cell.delays != best.cell.delays]
+    return list(dict.fromkeys([_integrating(bench, best, slack=0.3), best, *rivals]))
+
+
+def _integrating(bench: Bench, trial: Trial, slack: float) -> Trial:
     """Make a linear cell blind to each state's level, where that loses less than `slack`."""
-    for state in np.flatnonzero(trial.cells[0].reads[: len(trial.cells[0].radians)]):
-        slowest = abs(trial.cells[0].poles - 1).min()
-        if slowest * bench.horizon < 2 and bench.spent < SCOUTING_SHARE:
+    for state in np.flatnonzero(trial.cell.reads[: len(trial.cell.radians)]):
+        if (trial.cell.reads == 0).sum() < bench.spans.integrators and bench.spent < SCOUTING:
             blind = _lengthened(bench, [cell.integrating(state) for cell in trial.cells], 0.0)
             trial = blind if blind.score < trial.score + slack else trial
     return trial
 
 
-def scout(bench: Bench, orders: Sequence[Sequence[Trial]], width: int, largest: int) -> Trial:
-    """The best cell with a hidden layer, and a core of at most `largest` numbers.
-
-    A linear cell's error hides what its order lacks, so the orders are tried anew, from the lowest.
-    """
-    linear = simplest(sum(map(list, orders), []), 0.3)
-    orders = [order for order in orders if best(order).score < linear.score + 0.5]
-    trials: list[Trial] = []
-    while not trials or bench.spent < SCOUTING_SHARE:
-        order, rivals = orders.pop(0) if orders else [], []
-        starts = [each for each in order if each.score < best(order).score + 0.2]
-        starts = list({each.cells[0].delays: each for each in starts}.values())
-        if starts and (blind := integrating(bench, best(starts), 0.5)) not in starts:
-            starts.append(blind)
-        for start in starts:
-            cells = [cell.widened(width, bench.random) for cell in start.cells]
-            rivals.append(_with_best_delays(bench, _lengthened(bench, cells, PENALTY)))
-        leader = simplest(trials) if trials else None
-        if leader and (core := len(leader.cells[0].stride) + 1) <= largest:
-            cells = [_grown(cell, core, 0.5, bench) for cell in leader.cells]
-            rivals.append(bench.trial(cells, STEPS, PENALTY))
-        trials += rivals
-        if simplest(trials) is leader and not any(linear in order for order in orders):
-            break
-    return _with_best_penalty(bench, simplest(trials))
-
-
-def ensemble(bench: Bench, trial: Trial, members: int, width: int) -> Trial:
-    """A cell for every member, each polished on large batches of long runs while that helps it."""
-    recruits = [trial.cells[member % len(trial.cells)] for member in range(members)]
-    cells = [cell.widened(width, bench.random) for cell in recruits]
-    # A copy of another member's cell must be fitted at least once, to its own rows.
-    scores = [
-        bench.score([cell], False, m) + (m >= len(trial.cells)) * 0.1
-        for m, cell in enumerate(cells)
-    ]
-    for size, horizon in _polish(bench):
-        before, shots = sum(scores), bench.batch(cells[0].delays, size, horizon)
-        for member, cell in enumerate(cells):
-            fitted = bench.fit(cell, member, shots, STEPS, trial.penalty)
-            if (score := bench.score([fitted], False, member)) < scores[member]:
-                cells[member], scores[member] = fitted, score
-        trial = Trial(cells, bench.score(cells), trial.penalty)
-        bench.on_trial(bench, trial)
-        if bench.spent > 0.85 or (horizon == bench.reach and sum(scores) > before - 0.01 * members):
-            break
-    return trial
-
-
-def _polish(bench: Bench) -> Iterator[tuple[float, int]]:
-    yield 2, bench.horizon
-    for _ in range(4):
-        yield 4, bench.reach
-
-
-def _linear(bench: Bench, starts: Sequence[Cell], scouts: int) -> Trial:
-    short, fitted = max(bench.horizon // 8, 4), []
-    for start in starts:
-        if not fitted or bench.spent < LINEAR_SHARE:
-            fitted.append(bench.trial(bench.trial([start], 6, horizon=short).cells, 6).cells)
-    return bench.trial([*min(fitted, key=lambda cells: bench.score(cells, False))] * scouts, 10)
-
-
-def _grown(cell: Cell, core: int, pace: float, bench: Bench) -> Cell:
-    while len(cell.stride) < core:
-        cell = cell.grown(pace, bench.random)
-    return cell
-
-
-def _lengthened(bench: Bench, cells: Sequence[Cell], penalty: float) -> Trial:
-    """Short runs first: they have fewer false minima."""
-    cells = bench.trial(cells, STEPS, penalty, horizon=max(bench.horizon // 8, 4)).cells
-    return bench.trial(cells, STEPS, penalty)
-
-
-def _with_best_penalty(bench: Bench, trial: Trial) -> Trial:
-    """Lower the penalty while the held-out error falls, and if it never does, raise it."""
-    for factor in (1 / 5, 5):
-        path = [trial]
-        while best(path) in path[-2:] and len(path) < 5 and bench.spent < PENALTY_SHARE:
-            path.append(bench.trial(path[-1].cells, STEPS, path[-1].penalty * factor))
-        if best(path).score < trial.score - GAIN:
-            return best(path)
-    return trial
-
-
-def _with_best_delays(bench: Bench, trial: Trial) -> Trial:
+def _with_best_delays(bench: Bench, trial: Trial, until: float) -> Trial:
     """Move each dead time in shrinking steps. A longer one must earn its place."""
 
     def fitted(cell: Cell) -> tuple[float, Cell]:
-        shots = Bench.batch(replace(bench, random=np.random.default_rng(seed)), cell.delays)
-        cell = bench.fit(cell, 0, shots, 6, trial.penalty)
-        return bench.score([cell], False) + 0.005 * math.sqrt(sum(cell.delays)), cell
+        cell = bench.fit(cell, 0, bench.batch(cell.delays, even=True), 6, trial.penalty)
+        return bench.seen(0, cell) + 0.002 * math.sqrt(sum(cell.delays)), cell
 
-    given, seed = trial.cells[0].delays, bench.random.integers(2**31)
-    if not any(given):
+    given = trial.cell.delays
+    if not any(given) or bench.spent > until:
         return trial
-    score, cell = fitted(trial.cells[0])
+    score, cell = fitted(trial.cell)
     for column in np.flatnonzero(given):
         step = math.ceil(given[column] / 4)
-        while step and bench.spent < SCOUTING_SHARE:
-            for move in (-step, step):
-                delays = list(cell.delays)
-                delays[column] = int(np.clip(delays[column] + move, 0, 1.5 * given[column] + 1))
-                if tuple(delays) != cell.delays:
-                    moved = fitted(replace(cell, delays=tuple(delays)))
-                    if moved[0] < score:
-                        score, cell = moved
-                        break
+        while step and bench.spent < until:
+            for delay in (cell.delays[column] - step, cell.delays[column] + step):
+                delays = (*cell.delays[:column], delay, *cell.delays[column + 1 :])
+                possible = 0 <= delay <= bench.spans.delay
+                if possible and (moved := fitted(replace(cell, delays=delays)))[0] < score:
+                    score, cell = moved
+                    break
             else:
                 step //= 2
     if cell.delays == given:
         return trial
     cells = [cell, *(replace(each, delays=cell.delays) for each in trial.cells[1:])]
-    return best([trial, bench.trial(cells, STEPS, trial.penalty)])
+    return _best([trial, bench.trial(cells, STEPS, trial.penalty)])
+
+
+def _with_best_penalty(bench: Bench, trial: Trial) -> Trial:
+    """Lower the penalty while the held-out error falls. If it never does, raise it."""
+    for factor in (1 / 5, 5):
+        path = [trial]
+        while _best(path) in path[-2:] and len(path) < 4 and bench.spent < PENALTIES:
+            path.append(bench.trial(path[-1].cells, STEPS, path[-1].penalty * factor))
+        if _best(path).score < trial.score - GAIN:
+            return _best(path)
+    return trial
+
+
+def _polished(bench: Bench, trial: Trial, members: int, width: int) -> Trial:
+    """A cell for every member, fitted to large batches of long runs while that helps it."""
+    cells = [trial.cells[m % len(trial.cells)].widened(width, bench.random) for m in range(members)]
+    scores = np.array([bench.seen(*each) for each in enumerate(cells)])
+    rounds = [(2, bench.spans.horizon), *[(4, bench.spans.reach)] * 4]
+    for turn, (size, horizon) in enumerate(rounds):
+        before, shots = scores.mean(), bench.batch(trial.cell.delays, size, horizon)
+        for member, cell in enumerate(cells):
+            fitted = bench.fit(cell, member, shots, STEPS if bench.spent < 1 else 2, trial.penalty)
+            # More rows and longer runs are the better guide, unless the fit has plainly gone wrong.
+            if (score := bench.seen(member, fitted)) < scores[member] + SETBACK:
+                cells[member], scores[member] = fitted, score
+        trial = bench.judged(list(cells), trial.penalty)
+        if turn and (bench.spent > POLISH or scores.mean() > before - 0.01):
+            break
+    return trial
+
+
+def _lengthened(bench: Bench, cells: Sequence[Cell], penalty: float, steps: int = STEPS) -> Trial:
+    """Short runs first: they have fewer false minima."""
+    for horizon in (bench.spans.horizon // 64, bench.spans.horizon // 8):
+        if horizon >= 4:
+            shots = bench.batch(cells[0].delays, horizon=horizon)
+            cells = [bench.fit(cell, m, shots, steps, penalty) for m, cell in enumerate(cells)]
+    return bench.trial(cells, steps, penalty)
+
+
+def _grown(bench: Bench, cell: Cell, core: int, pace: float) -> Cell:
+    while len(cell.stride) < core:
+        cell = cell.grown(pace, bench.random)
+    return cell

@@ -16,6 +16,9 @@ from jaxtyping import Float, Int
 
 from modelgrad.models.recurrent import BOUND, Recurrent
 
+# The hidden numbers start with a deviation of 1, and the hidden layer reads them up to this.
+HIDDEN_SPAN = 4.0
+
 Matrix = Float[np.ndarray, "_ _"]
 
 
@@ -27,8 +30,11 @@ class Cell:
     stride: Float[np.ndarray, " core"]
     reads: Float[np.ndarray, " core"]
     radians: Float[np.ndarray, "state angle"]
+    span: Float[np.ndarray, "low_or_high feature"]
     delays: tuple[int, ...]
     width: int = 0
+    # The weights as they were when the cell last gained some. A penalty pulls toward them.
+    home: Float[np.ndarray, " weight"] | None = None
 
     @cached_property
     def parts(self) -> tuple[Matrix, Matrix, Matrix, Matrix]:
@@ -45,22 +51,14 @@ class Cell:
             last.reshape(core, width),
         )
 
-    @property
-    def poles(self) -> np.ndarray:
-        """Those of the linear path, without the integrators that `reads` makes."""
-        read = np.flatnonzero(self.reads)
-        slopes = (self.stride[:, None] * self.parts[1])[np.ix_(read, read)]
-        return np.linalg.eigvals(np.eye(len(read)) + slopes)
-
     def widened(self, width: int, random: np.random.Generator) -> Self:
         """This cell with more hidden units, which nothing reads yet."""
         (gain, linear, first, last), added = self.parts, width - self.width
-        fresh = random.normal(size=(len(first), added)) / math.sqrt(len(first) - 1) * 1.0
+        fresh = random.normal(size=(len(first), added)) / math.sqrt(2.0 * (len(first) - 1))
         fresh[-1] = random.normal(size=added)
         layers = np.hstack([first, fresh]), np.pad(last, [(0, 0), (0, added)])
-        return replace(
-            self, weights=np.concatenate([gain, linear, *layers], axis=None), width=width
-        )
+        weights = np.concatenate([gain, linear, *layers], axis=None)
+        return replace(self, weights=weights, width=width, home=weights)
 
     def grown(self, pace: float, random: np.random.Generator) -> Self:
         """This cell with one more hidden number, which follows a random mix of the features at
@@ -71,24 +69,38 @@ class Cell:
         linear[core, core] = -1
         parts = np.insert(gain, core, 0, 1), linear, np.insert(first, core, 0, 0)
         weights = np.concatenate([*parts, np.insert(last, core, 0, 0)], axis=None)
+        span = np.insert(self.span, core, [-HIDDEN_SPAN, HIDDEN_SPAN], 1)
         stride, reads = np.append(self.stride, pace), np.append(self.reads, 1)
-        return replace(self, weights=weights, stride=stride, reads=reads)
+        return replace(self, weights=weights, stride=stride, reads=reads, span=span, home=weights)
 
     def integrating(self, state: int) -> Self:
         """This cell, blind to the level of one state."""
         return replace(self, reads=self.reads * (np.arange(len(self.reads)) != state))
 
+    def affine(self) -> Self:
+        """This cell, with inputs that act through the linear path alone."""
+        inputs = np.arange(self.span.shape[1]) >= self.span.shape[1] - len(self.delays)
+        return replace(self, span=np.where(inputs, 0.0, self.span))
+
+    @property
+    def is_affine(self) -> bool:
+        return not self.span[:, -len(self.delays) :].any()
+
     @torch.no_grad()
     def write(self, dynamics: Recurrent, member: int) -> None:
         gain, linear, first, last = map(torch.from_numpy, self.parts)
         network = dynamics.cell
-        assert network.linear is not None
         dynamics.gain[member] = gain
-        network.linear[member], network.biases[1][member, 0] = linear.T[:-1], linear.T[-1]
-        network.weights[1][member] = last.T if self.width else 0
-        if self.width:
-            network.weights[0][member], network.biases[0][member, 0] = first[:-1], first[-1]
-        for name in ("stride", "reads", "radians"):
+        dynamics.linear[member], network.biases[1][member, 0] = linear.T[:-1], linear.T[-1]
+        # Hidden units that this cell lacks keep their first weights, and nothing reads them.
+        used = slice(self.width)
+        network.weights[0][member, :, used], network.biases[0][member, 0, used] = (
+            first[:-1],
+            first[-1],
+        )
+        network.weights[1][member] = 0
+        network.weights[1][member, used] = last.T
+        for name in ("stride", "reads", "radians", "span"):
             getattr(dynamics, name).copy_(torch.from_numpy(getattr(self, name)))
 
     def run(
@@ -97,23 +109,21 @@ class Cell:
         arrived: Float[np.ndarray, "run history+time input"],
         opening: Int[np.ndarray, " run"],
         times: Int[np.ndarray, " kept"],
-        derivatives: bool = False,
-    ) -> tuple[Float[np.ndarray, "run kept state"], Float[np.ndarray, "run kept state weight"]]:
+        slopes: Float[np.ndarray, "run kept state weight"] | None = None,
+    ) -> Float[np.ndarray, "run kept state"]:
         """Observe each run from its `opening` row, and predict at these times after the history.
 
-        Time 0 is one step on. `arrived` holds the inputs as they leave their dead time.
+        Time 0 is one step on. `arrived` holds the inputs as they leave their dead times. If `slopes`
+        is given, it receives the derivatives.
         """
         states = np.empty((len(measured), len(times), measured.shape[2]))
-        slopes = np.empty((*states.shape, len(self.weights) * derivatives))
-        fixed = self.stride, self.reads, self.radians
+        slopes = np.empty((*states.shape, 0)) if slopes is None else slopes
+        fixed = self.stride, self.reads, self.radians, self.span
         _run(*self.parts, *fixed, measured, arrived, opening, times, states, slopes)
-        return states, slopes
+        return states
 
 
-_compiled = numba.njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
-
-
-@_compiled
+@numba.njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
 def _run(
     gain: Matrix,
     linear: Matrix,
@@ -122,6 +132,7 @@ def _run(
     stride: Any,
     reads: Any,
     radians: Matrix,
+    span: Matrix,
     measured: Any,
     arrived: Any,
     opening: Any,
@@ -136,7 +147,7 @@ def _run(
     at_last = at_first + first.size
     x, features, surprise = np.zeros(core), np.ones(count), np.zeros(size)
     hidden, bend, through = np.zeros(width), np.zeros(width), np.zeros(width)
-    by_feature = np.zeros(count)
+    within, by_feature = np.ones(count), np.zeros(count)
     # The derivative of the core by the weights, before and after a step.
     old, new = np.zeros((core, weights)), np.zeros((core, weights))
     for run in range(len(measured)):
@@ -154,10 +165,12 @@ def _run(
                 features[core + a], features[core + angles + a] = math.sin(angle), math.cos(angle)
             for k in range(arrived.shape[2]):
                 features[core + 2 * angles + k] = arrived[run, time, k]
+            for k in range(count - 1):
+                within[k] = min(max(features[k], span[0, k]), span[1, k])
             hidden[:] = 0.0
             for k in range(count):
                 for j in range(width):
-                    hidden[j] += features[k] * first[k, j]
+                    hidden[j] += within[k] * first[k, j]
             for j in range(width):
                 gate = 1 / (1 + math.exp(-hidden[j]))
                 bend[j], hidden[j] = gate * (1 + hidden[j] * (1 - gate)), gate * hidden[j]
@@ -179,7 +192,7 @@ def _run(
                     through[j] = stride[i] * last[i, j] * bend[j]
                 for k in range(core + 2 * angles):
                     total = stride[i] * linear[i, k]
-                    for j in range(width):
+                    for j in range(width if within[k] == features[k] else 0):
                         total += through[j] * first[k, j]
                     by_feature[k] = total
                 for p in range(weights):
@@ -194,8 +207,8 @@ def _run(
                         new[i, p] += slope * old[k, p]
                 # Unsigned places need no check for a negative index, so these loops vectorise.
                 for k in range(count):
-                    feature = features[k]
-                    new[i, at_linear + i * count + k] += stride[i] * feature
+                    new[i, at_linear + i * count + k] += stride[i] * features[k]
+                    feature = within[k]
                     for j in range(width):
                         new[i, np.uint64(at_first + k * width + j)] += through[j] * feature
                 for j in range(width):

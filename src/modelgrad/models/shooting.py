@@ -1,8 +1,8 @@
 """Stretches of a log to run a cell along: each has a history to observe, then a free run."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -11,6 +11,8 @@ from jaxtyping import Bool, Float, Int
 
 from modelgrad.data.replay import Replay, Window
 from modelgrad.models.sensitivity import Cell
+
+ERRORS_AT_ONCE = 400
 
 Errors = Float[np.ndarray, "run kept state"]
 
@@ -78,9 +80,28 @@ class Shots:
             holder[:, history + times].astype(int),
         )
 
-    def errors(
-        self, cell: Cell, derivatives: bool = False
-    ) -> tuple[Errors, Float[np.ndarray, "run kept state weight"]]:
-        runs = self.measured, self.arrived, self.opening, self.times
-        predicted, slopes = cell.run(*runs, derivatives)
-        return np.nan_to_num(predicted - self.real, nan=1e6), slopes
+    def shuffled(self) -> Self:
+        """The same histories, each followed by inputs from elsewhere in the log."""
+        history, (runs, _, inputs) = self.measured.shape[1] - 1, self.arrived.shape
+        arrived = self.arrived.copy()
+        for column in range(inputs):
+            shift = runs * (column + 1) // (inputs + 2)
+            arrived[:, history:, column] = np.roll(arrived[:, history:, column], shift, 0)
+        return replace(self, arrived=arrived)
+
+    def errors(self, cell: Cell) -> Errors:
+        return cell.run(self.measured, self.arrived, self.opening, self.times) - self.real
+
+    def slopes(
+        self, cell: Cell
+    ) -> Iterator[tuple[slice, Float[np.ndarray, "run kept state weight"]]]:
+        """The errors' derivatives for a few runs at a time, in one buffer that stays in the cache."""
+        at_once = math.ceil(ERRORS_AT_ONCE / self.real[0].size)
+        buffer = np.empty((*self.real[:at_once].shape, len(cell.weights)))
+        for first in range(0, len(self.real), at_once):
+            runs = slice(first, first + at_once)
+            slopes = buffer[: len(self.real[runs])]
+            cell.run(
+                self.measured[runs], self.arrived[runs], self.opening[runs], self.times, slopes
+            )
+            yield runs, slopes

@@ -73,7 +73,7 @@ def simulate(
     valid = (wanted >= 0).float()[:, None, None].expand(-1, architecture.members, 1)
     carry = dynamics.start(Window.of(past[0], past[1], past[2], valid))
     runs = run_on(dynamics, carry, action_rows[last:-1], disturbance_rows[last:-1])
-    return np.vstack([given, scaling.states.restore(runs.mean(1).cpu().numpy()) + shift])
+    return np.vstack([given, scaling.states.restore(np.median(runs.cpu().numpy(), axis=1)) + shift])
 
 
 def _unwrapped(

@@ -10,11 +10,15 @@ from jaxtyping import Float
 
 from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import ridge
-from modelgrad.models.sensitivity import Cell, Matrix
+from modelgrad.models.sensitivity import HIDDEN_SPAN, Cell, Matrix
 from modelgrad.models.shooting import arrivals, spread_rows
 
 MOST_ROWS = 4000
 LONGEST_DELAY = 60
+# The hidden layer reads each column this far beyond its range in the log, as a share of that range.
+MARGIN = 0.25
+# The rows that each ARX model reads, if the log has enough rows and few enough columns.
+LAGS, MOST_REGRESSORS = (4, 10, 30), 200
 
 
 def regress(inputs: Matrix, targets: Matrix, strength: float = 1e-9) -> Matrix:
@@ -67,6 +71,8 @@ class Autoregression:
         angles = states @ radians
         rows = [states, np.sin(angles), np.cos(angles), arrivals(window, delays)]
         self.rows, self.size = np.concatenate(rows, -1), len(radians)
+        low, high = self.rows.min((0, 1)), self.rows.max((0, 1))
+        self.span = np.stack([low - MARGIN * (high - low), high + MARGIN * (high - low)])
         past, now = self.rows[:, 1:-1].reshape(len(states), -1), states[:, -1]
         # The pull to zero is slight beside one step's change, however finely the log is sampled.
         change = np.mean((now - states[:, -2]) ** 2)
@@ -106,7 +112,8 @@ class Autoregression:
         gain = trusting + (innovation - trusting @ moves) @ pull.T
         flat = np.append(gain * stride[:size, None] / stride, (linear / stride).T)
         reads = np.append(~self.radians.any(1), np.ones(latent))
-        return Cell(flat, stride, reads, self.radians, self.delays)
+        span = np.insert(self.span, [size] * latent, [[-HIDDEN_SPAN], [HIDDEN_SPAN]], 1)
+        return Cell(flat, stride, reads, self.radians, span, self.delays)
 
     def _responses(self, steps: int) -> Float[np.ndarray, "regressor steps*state"]:
         """How each regressor bears on the coming states, if the inputs from now on are 0."""
@@ -117,3 +124,16 @@ class Autoregression:
             newest = np.pad(responses[-1], [(0, 0), (0, columns - self.size)])
             past = np.hstack([past[:, columns:], newest])
         return np.hstack(responses)
+
+
+def first_guesses(
+    replay: Replay, radians: Float[np.ndarray, "state angle"], with_delays: bool
+) -> list[list[Autoregression]]:
+    """ARX models of several lengths with no dead time, and the same with the likely dead times."""
+    data = replay.data
+    inputs = data.actions.shape[1] + data.disturbances.shape[1]
+    regressors = min(data.steps // 10, MOST_REGRESSORS)
+    most = max(min(regressors // (len(radians) + inputs), int(data.lengths.max()) // 4), 1)
+    choices = {(0,) * inputs, *([guess_delays(replay, min(10, most))] if with_delays else [])}
+    lengths = sorted({min(lags, most) for lags in LAGS})
+    return [[Autoregression(replay, radians, d, n) for n in lengths] for d in sorted(choices)]

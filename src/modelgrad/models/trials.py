@@ -2,24 +2,39 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from modelgrad.data.replay import Replay
 from modelgrad.models.refinement import EXACT, Signs, refine
 from modelgrad.models.sensitivity import Cell
-from modelgrad.models.shooting import Shots, recalling_rows, spread_rows
+from modelgrad.models.shooting import Errors, Shots, recalling_rows, spread_rows
 
 # Steps of free run in a batch, and the fewest runs that they are split into.
 BATCH, FEWEST_RUNS = 6000, 12
 # A short log is covered by overlapping runs at most this many times.
 OVERLAP = 4
-SCORED_RUNS = 48
+FEWEST_SCORED = 32
 # A Gauss-Newton step costs the square of the weights for each error. Larger cells take none.
-MOST_WEIGHTS = 1500
+MOST_WEIGHTS = 1200
 # The arithmetic that one fit may use. It is counted, not timed, so that one seed gives one result.
-WORK = 8e11
+WORK = 1e12
+
+
+class Spans(NamedTuple):
+    """The rig's time scales, in rows."""
+
+    # What the observer reads, and the longest dead time that may come before it.
+    history: int
+    delay: int
+    # The free runs that are trained on, and those that are scored: slow drift shows only in long ones.
+    horizon: int
+    reach: int
+    # How many poles are so slow that the whole log cannot tell them from an integrator.
+    integrators: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,45 +42,60 @@ class Trial:
     """One structure, fitted for the first few members."""
 
     cells: Sequence[Cell]
-    # The logarithm of the held-out error, so a difference of 0.05 is 5%.
+    # The logarithm of the held-out error and the members' disagreement, so a difference of 0.05 is 5%.
     score: float
-    penalty: float = 0.0
+    penalty: float
+
+    @property
+    def cell(self) -> Cell:
+        return self.cells[0]
 
 
-@dataclass
 class Bench:
-    replay: Replay
-    # Rows that the observer reads, and steps of free run to train on and to score.
-    history: int
-    horizon: int
-    reach: int
-    signs: Signs
-    random: np.random.Generator
-    # The budget in steps, if the user gave one.
-    updates: int | None
-    on_trial: Callable[["Bench", Trial], None]
-    steps: int = 0
-    work: float = 0.0
-    _tests: dict[tuple, Shots] = field(default_factory=dict)
+    """Runs trials within a budget: `updates` steps if given, and otherwise `WORK`."""
+
+    def __init__(
+        self,
+        replay: Replay,
+        spans: Spans,
+        signs: Signs,
+        updates: int | None,
+        random: np.random.Generator,
+        show: Callable[..., None],
+    ) -> None:
+        self.replay, self.spans, self.signs, self.random = replay, spans, signs, random
+        self._updates, self._show, self.steps, self._work = updates, show, 0, 0.0
+        # Each trial that was the best so far, as a point of the training curves.
+        self.metrics: list[dict] = []
+        self._rows = recalling_rows(replay, spans.history + spans.delay)
+        scored = max(FEWEST_SCORED, 6 * min(BATCH, replay.data.steps) // spans.reach)
+        self._scored = spread_rows(replay, spans.history + spans.delay, scored)
+        self._tests: dict[tuple, Shots] = {}
 
     @property
     def spent(self) -> float:
         """The share of the budget that is used."""
-        return self.steps / self.updates if self.updates else self.work / WORK
+        return self.steps / self._updates if self._updates else self._work / WORK
 
-    def batch(self, delays: Sequence[int], size: float = 1, horizon: int | None = None) -> Shots:
-        """Runs from random rows that are spread over the whole log."""
-        data, horizon = self.replay.data, horizon or self.horizon
-        runs = size * max(BATCH / (horizon + self.history / 2), FEWEST_RUNS)
-        runs = math.ceil(min(runs, max(OVERLAP * data.steps / horizon, 2 * FEWEST_RUNS)))
-        rows = recalling_rows(self.replay, self.history + max(delays))
-        rows = rows[((np.arange(runs) + self.random.random(runs)) * len(rows) / runs).astype(int)]
-        if data.steps < BATCH:  # a short log cannot spare its first rows
-            rows[0] = self.replay.step_rows[self.history // 4]
+    @property
+    def log_is_short(self) -> bool:
+        return self.replay.data.steps < BATCH
+
+    def batch(
+        self, delays: Sequence[int], size: int = 1, horizon: int | None = None, even: bool = False
+    ) -> Shots:
+        """Runs from rows all over the log: random ones, or with `even` always the same."""
+        data, history, horizon = self.replay.data, self.spans.history, horizon or self.spans.horizon
+        runs = max(size * BATCH // (horizon + history // 2), FEWEST_RUNS * (1 + (size > 1)))
+        runs = min(runs, max(OVERLAP * data.steps // horizon, 2 * FEWEST_RUNS))
+        places = (np.arange(runs) + (0.5 if even else self.random.random(runs))) / runs
+        rows = self._rows[(places * len(self._rows)).astype(int)]
+        if self.log_is_short:  # it cannot spare its first rows
+            rows[0] = self.replay.step_rows[history // 4]
         kept = math.ceil(min(size * BATCH / data.states.shape[1], 2 * data.steps) / runs)
-        return Shots.at(self.replay, rows, delays, self.history, horizon, kept)
+        return Shots.at(self.replay, rows, delays, history, horizon, kept)
 
-    def fit(self, cell: Cell, member: int, shots: Shots, steps: int, penalty: float = 0.0) -> Cell:
+    def fit(self, cell: Cell, member: int, shots: Shots, steps: int, penalty: float) -> Cell:
         weights = len(cell.weights)
         if weights > MOST_WEIGHTS:
             return cell
@@ -74,42 +104,64 @@ class Bench:
         cell, taken = refine(cell, shots, counted, steps, pull, self.signs)
         moves = math.prod(shots.arrived.shape[:2]) * (weights * len(cell.stride) ** 2 + 2000)
         self.steps += taken
-        self.work += taken * (2 * shots.real.size * weights**2 + weights**3 + 5 * moves)
+        self._work += taken * (2 * shots.real.size * weights**2 + weights**3 + 8 * moves)
         return cell
 
     def trial(
-        self,
-        cells: Sequence[Cell],
-        steps: int,
-        penalty: float = 0.0,
-        size: float = 1,
-        horizon: int | None = None,
+        self, cells: Sequence[Cell], steps: int, penalty: float = 0.0, horizon: int | None = None
     ) -> Trial:
-        shots = self.batch(cells[0].delays, size, horizon)
-        cells = [self.fit(cell, member, shots, steps, penalty) for member, cell in enumerate(cells)]
-        trial = Trial(cells, self.score(cells), penalty)
-        self.on_trial(self, trial)
-        return trial
+        shots = self.batch(cells[0].delays, horizon=horizon)
+        fitted = [self.fit(cell, m, shots, steps, penalty) for m, cell in enumerate(cells)]
+        return self.judged(fitted, penalty)
 
-    def score(self, cells: Sequence[Cell], held_out: bool = True, first: int = 0) -> float:
-        """The mean logarithm of the error, over the states and over short and long runs. The cells
-        are those of the members from `first` on."""
-        shots = self._test(cells[0].delays)
-        bands, logs = [shots.times < self.reach / share for share in (1, 1, 4, 16)], []
-        for member, cell in enumerate(cells, first):
-            own = shots.valid & ((shots.holder == member) == held_out)
-            squares, counts = (shots.errors(cell)[0] ** 2 * own[..., None]).sum(0), own.sum(0)
-            means = [squares[b].sum(0) / counts[b].sum() for b in bands if counts[b].any()]
-            logs += [np.log(mean + EXACT**2).mean() / 2 for mean in means]
-        return float(np.mean(logs)) if logs else math.inf
+    def judged(self, cells: Sequence[Cell], penalty: float) -> Trial:
+        held_out = self.held_out(cells)
+        if not self.metrics or math.exp(2 * held_out) < self.metrics[-1]["state_held_out"]:
+            seen = np.mean([self.seen(*each) for each in enumerate(cells)])
+            errors = {"state_train": math.exp(2 * seen), "state_held_out": math.exp(2 * held_out)}
+            place = {"stage": "fit", "update": self.steps, "steps": self.replay.data.steps}
+            self.metrics.append(place | errors)
+        self._show(min(int(100 * self.spent), 99), held_out=self.metrics[-1]["state_held_out"])
+        return Trial(cells, self._with_doubt(held_out, cells), penalty)
 
-    def _test(self, delays: Sequence[int]) -> Shots:
-        key = tuple(delays), self.history
+    def held_out(self, cells: Sequence[Cell], history: int | None = None) -> float:
+        """The logarithm of the error on the rows that each member holds out."""
+        shots = self._test(cells[0].delays, history)
+        owns = [shots.valid & (shots.holder == member) for member in range(len(cells))]
+        scores = [
+            self._score(shots.errors(c), own, shots)
+            for c, own in zip(cells, owns, strict=True)
+            if own.any()
+        ]
+        return float(np.mean(scores or [self.seen(0, cells[0])]))
+
+    def seen(self, member: int, cell: Cell) -> float:
+        """The same on the rows that the member learns from."""
+        shots = self._test(cell.delays)
+        return self._score(shots.errors(cell), shots.valid & (shots.holder != member), shots)
+
+    def _with_doubt(self, score: float, cells: Sequence[Cell]) -> float:
+        """Add the members' disagreement under inputs that did not occur together in the log.
+
+        Held-out stretches lie between seen ones, so a cell can predict them with the wrong physics.
+        """
+        if len(cells) == 1 or not self.log_is_short:
+            return score
+        shots = self._test(cells[0].delays).shuffled()
+        spread = np.std([shots.errors(cell) for cell in cells], axis=0, ddof=1)
+        return float(np.logaddexp(2 * score, 2 * self._score(1.0 * spread, shots.valid, shots)) / 2)
+
+    def _score(self, errors: Errors, counted: Bool[np.ndarray, "run kept"], shots: Shots) -> float:
+        """The logarithm of the error: its mean over the states, and over runs of several lengths."""
+        totals = np.einsum("rts,rt->ts", np.nan_to_num(errors**2, nan=1e12), counted)
+        reach, counts = self.spans.reach, counted.sum(0)
+        lengths = [reach, reach, *(reach / share for share in (4, 16, 64) if reach >= 4 * share)]
+        bands = [shots.times < length for length in lengths]
+        means = [totals[band].sum(0) / counts[band].sum() for band in bands if counts[band].any()]
+        return float(np.log(np.add(means, EXACT**2)).mean() / 2) if means else 0.0
+
+    def _test(self, delays: tuple[int, ...], history: int | None = None) -> Shots:
+        key = delays, self.spans.history if history is None else history
         if key not in self._tests:
-            rows = spread_rows(
-                self.replay,
-                self.history + 20,
-                max(SCORED_RUNS, min(8 * BATCH, 8 * self.replay.data.steps) // self.reach),
-            )
-            self._tests = {key: Shots.at(self.replay, rows, delays, self.history, self.reach, 400)}
+            self._tests = {key: Shots.at(self.replay, self._scored, *key, self.spans.reach, 200)}
         return self._tests[key]
