@@ -35,8 +35,7 @@ def control(model: Model, **options: Any) -> Agent:
         raise InputError(f"control takes what fit returns, not a {type(model).__name__}.")
     trust = model.trust
     if trust.verdict == "unusable":
-        advice = getattr(trust, "experiment", "")
-        raise InputError(f"This model is unusable for control. {trust.reasons[0]} {advice}")
+        raise InputError(f"This model is unusable. {trust.reasons[0]} {trust.experiment}")
     width = settings.width or model.architecture.width
     random = Random(settings.seed, choose_device(settings.device, width))
     imagined, critic = model.snapshot(random.device), None
