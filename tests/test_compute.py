@@ -12,6 +12,7 @@ from modelgrad.compute.choices import Choices
 from modelgrad.compute.kernels import Op
 from modelgrad.compute.network import Network
 from modelgrad.compute.optimizer import Adam
+from modelgrad.compute.runtime import learning
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.is_available()"))]
 NATIVE = {
@@ -108,6 +109,20 @@ def test_captured_training_follows_pytorchs_adamw(device):
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         reference.step()
     torch.testing.assert_close(ours(x), theirs(x), rtol=1e-3, atol=1e-4)
+
+
+def test_a_second_thread_changes_no_bit():
+    a, b = torch.randn(2, 3, 450, 450, generator=torch.Generator().manual_seed(0))
+    results, threads = [], torch.get_num_threads()
+    for count in (1, 2):
+        torch.set_num_threads(count)
+        with learning():
+            captured = Captured(lambda a, b: [(a @ b).tanh() @ b])
+            captured(b, a)
+            results += [captured(a, b)[0].clone() for _ in range(3)]
+    torch.set_num_threads(threads)
+    torch.testing.assert_close(results[0], (a @ b).tanh() @ b, rtol=0, atol=1e-2)
+    assert all(torch.equal(each, results[0]) for each in results)
 
 
 def test_a_gradient_that_is_not_finite_moves_nothing():

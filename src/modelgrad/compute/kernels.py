@@ -12,10 +12,12 @@ import numba
 import numpy as np
 from jaxtyping import Int
 
-from modelgrad.compute.simd import LANES, SPAN, floats_at, matrix_tile
+from modelgrad.compute.simd import LANES, SPAN, fetch_and_add, floats_at, matrix_tile
 
 # A map works through this many numbers at a time, so one short buffer can stand for any scalar.
 CHUNK = 1024
+# A matrix product of this many multiplications is shared between threads, in blocks of rows.
+WORTH_SHARING, PIECE = 2**21, 32
 ZERO, HALF, ONE, TWO = np.float32([0, 0.5, 1, 2])
 LOG2_E, LN_2, EXP_LIMIT = np.float32([1 / math.log(2), math.log(2), 87])
 # The Taylor series of (exp(x) - 1) / x, highest power first.
@@ -24,6 +26,11 @@ EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(7, 0
 compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 inlined = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
 _wide_tile, _narrow_tile = matrix_tile(4, SPAN), matrix_tile(8, 1)
+
+# For each instruction, the pieces taken and the pieces done. The last row says which one is posted:
+# its index plus 1, or -1 at the end. With no rows at all, nothing is shared.
+Board = Int[np.ndarray, "instruction+1 2"]
+TAKEN, DONE = 0, 1
 
 
 class Op(IntEnum):
@@ -56,15 +63,60 @@ class Op(IntEnum):
 
 
 @compiled
-def run(program: Int[np.ndarray, "instruction 5 4"]) -> None:
+def run(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
     for index in range(len(program)):
         instruction = program[index]
         if instruction[0, 0] > Op.MATMUL.value:
             _map(instruction)
-        elif instruction[0, 0] == Op.MATMUL.value:
-            _matmul(instruction)
-        else:
+        elif instruction[0, 0] < Op.MATMUL.value:
             _move(instruction)
+        elif len(board) and _work(instruction) >= WORTH_SHARING:
+            _count(board[-1], 0, index + 1 - board[-1, 0])
+            pieces = _take_pieces(instruction, board[index])
+            while _count(board[index], DONE, 0) < pieces:
+                pass
+        else:
+            for batch in range(instruction[0, 1]):
+                _matmul(instruction, batch, np.int64(0), instruction[0, 2])
+
+
+@compiled
+def assist(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
+    """In another thread, take pieces of the matrix products that `run` posts, until told to end.
+
+    `run` waits only for pieces already taken, so an assistant that gets no core costs it little.
+    """
+    helped = posted = np.int64(0)
+    while posted >= 0:
+        if posted > helped:
+            _take_pieces(program[posted - 1], board[posted - 1])
+            helped = posted
+        posted = _count(board[-1], 0, 0)
+
+
+@inlined
+def _count(counters: Int[np.ndarray, " 2"], which: int, more: int) -> int:
+    """Add to a counter that threads share, and return what it held."""
+    return fetch_and_add(np.int64(counters.ctypes.data) + 8 * which, more)
+
+
+@inlined
+def _work(instruction: Int[np.ndarray, "5 4"]) -> int:
+    return instruction[0, 1] * instruction[0, 2] * instruction[0, 3] * instruction[4, 3]
+
+
+@numba.njit
+def _take_pieces(instruction: Int[np.ndarray, "5 4"], counters: Int[np.ndarray, " 2"]) -> int:
+    """Compute blocks of rows until none is left to take. Returns how many there are in all."""
+    rows = instruction[0, 2]
+    blocks = (rows + PIECE - 1) // PIECE
+    piece = _count(counters, TAKEN, 1)
+    while piece < instruction[0, 1] * blocks:
+        first = piece % blocks * PIECE
+        _matmul(instruction, piece // blocks, first, min(first + PIECE, rows))
+        _count(counters, DONE, 1)
+        piece = _count(counters, TAKEN, 1)
+    return instruction[0, 1] * blocks
 
 
 @inlined
@@ -106,24 +158,22 @@ def _move(instruction: Int[np.ndarray, "5 4"]) -> None:
 
 
 @numba.njit(error_model="numpy")
-def _matmul(instruction: Int[np.ndarray, "5 4"]) -> None:
+def _matmul(instruction: Int[np.ndarray, "5 4"], batch: int, first: int, stop: int) -> None:
     # The inner size rides in the bias's column stride, which is otherwise always one float.
-    rows, inner, columns = instruction[0, 2], instruction[4, 3], instruction[0, 3]
-    for batch in range(instruction[0, 1]):
-        column = 0
-        while column < columns:
-            wide = columns - column >= SPAN * LANES
-            for row in range(0, rows, 4 if wide else 8):
-                extent = rows - row, inner, columns - column
-                out = _corner(instruction, 1, batch, row, column)
-                a = _corner(instruction, 2, batch, row, 0)
-                b = _corner(instruction, 3, batch, 0, column)
-                address, stride, _ = _corner(instruction, 4, batch, row, 0)
-                if wide:
-                    _wide_tile(extent, out, a, b, (address + 4 * column, stride, stride))
-                else:
-                    _narrow_tile(extent, out, a, b, (address + 4 * column, stride, stride))
-            column += SPAN * LANES if wide else LANES
+    inner, columns, column = instruction[4, 3], instruction[0, 3], 0
+    while column < columns:
+        wide = columns - column >= SPAN * LANES
+        for row in range(first, stop, 4 if wide else 8):
+            extent = stop - row, inner, columns - column
+            out = _corner(instruction, 1, batch, row, column)
+            a = _corner(instruction, 2, batch, row, 0)
+            b = _corner(instruction, 3, batch, 0, column)
+            address, stride, _ = _corner(instruction, 4, batch, row, 0)
+            if wide:
+                _wide_tile(extent, out, a, b, (address + 4 * column, stride, stride))
+            else:
+                _narrow_tile(extent, out, a, b, (address + 4 * column, stride, stride))
+        column += SPAN * LANES if wide else LANES
 
 
 @inlined
@@ -197,7 +247,8 @@ def _map(instruction: Int[np.ndarray, "5 4"]) -> None:
                 out[i] = ONE if a[i] == b[i] else ZERO
         elif op == Op.WHERE.value:
             for i in range(size):
-                out[i] = b[i] if a[i] != ZERO else c[i]
+                yes, no = b[i], c[i]
+                out[i] = yes if a[i] != ZERO else no
         elif op == Op.ABS.value:
             for i in range(size):
                 out[i] = abs(a[i])

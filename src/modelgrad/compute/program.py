@@ -1,6 +1,7 @@
 """A program under construction: instructions over strided views, and giving them memory."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from modelgrad.compute import kernels
 from modelgrad.compute.kernels import CHUNK, LANES, Op
+from modelgrad.compute.runtime import spare_threads
+
+# Multiplications that make up for starting a thread.
+WORK_PER_THREAD = 2**27
 
 Sizes = tuple[int, ...]
 
@@ -152,10 +158,29 @@ class Program:
         calls: list[Callable[[], None]] = []
         for native, group in groupby(self.instructions, lambda each: isinstance(each.op, Op)):
             if native:
-                calls.append(partial(kernels.run, _encode(list(group))))
+                calls.append(_runner(_encode(list(group))))
             else:
                 calls.extend(each.op() for each in group if callable(each.op))
         return calls
+
+
+def _runner(code: Int[np.ndarray, "instruction 5 4"]) -> Callable[[], None]:
+    products = code[code[:, 0, 0] == Op.MATMUL]
+    work = products[:, 0, 1:].prod(1) * products[:, 4, 3]
+    assistants = min(spare_threads(), work[work >= kernels.WORTH_SHARING].sum() // WORK_PER_THREAD)
+    if not assistants:
+        return partial(kernels.run, code, np.zeros((0, 2), np.int64))
+
+    def run() -> None:
+        board = np.zeros((len(code) + 1, 2), np.int64)
+        try:
+            for _ in range(assistants):
+                threading.Thread(target=kernels.assist, args=(code, board), daemon=True).start()
+            kernels.run(code, board)
+        finally:
+            board[-1] = -1
+
+    return run
 
 
 def _allocate(instructions: Sequence[Instruction]) -> None:
@@ -174,7 +199,7 @@ def _allocate(instructions: Sequence[Instruction]) -> None:
                 free[buffer.size].append(buffer.memory)
 
 
-def _encode(instructions: Sequence[Instruction]) -> np.ndarray:
+def _encode(instructions: Sequence[Instruction]) -> Int[np.ndarray, "instruction 5 4"]:
     numbers: list[int] = []
     for op, outputs, inputs in instructions:
         numbers += (int(op), *outputs[0].shape)  # type: ignore[arg-type]

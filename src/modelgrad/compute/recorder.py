@@ -53,7 +53,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "copy": lambda _, source, non_blocking=False: source,
     "fill": lambda _, value: value,
     **dict.fromkeys(("clone", "_to_copy", "scalar_tensor"), lambda a, **_: a),
-    **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros"), lambda *_, **__: 0),
+    **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros", "empty_like"), lambda *_, **__: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_, **__: 1),
     **dict.fromkeys(("full", "full_like", "new_full"), lambda *arguments, **_: arguments[-1]),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -9,8 +10,11 @@ from torch import Tensor
 
 from modelgrad.errors import InputError
 
-# Narrower networks finish an update on a CPU before a GPU has launched its kernels.
-GPU_WIDTH = 128
+# Narrower networks finish an update on a CPU before a GPU has worked through its many kernels.
+GPU_WIDTH = 192
+MOST_THREADS = 4
+
+_allowed_threads = ContextVar("allowed_threads", default=1)
 
 
 def choose_device(name: str, width: int) -> torch.device:
@@ -29,11 +33,18 @@ def learning() -> Iterator[None]:
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    token = _allowed_threads.set(max(threads, _allowed_threads.get()))
     try:
         with torch.enable_grad():
             yield
     finally:
+        _allowed_threads.reset(token)
         torch.set_num_threads(threads)
+
+
+def spare_threads() -> int:
+    """How many threads may help with learning: as many more as the caller allows PyTorch."""
+    return min(_allowed_threads.get(), MOST_THREADS) - 1
 
 
 class Random:

@@ -1,4 +1,4 @@
-"""The few machine-level pieces that Numba has no words for: raw pointers and vector registers."""
+"""The machine-level pieces that Numba has no words for: pointers, atomics and vector registers."""
 
 from typing import Any
 
@@ -22,6 +22,17 @@ def floats_at(_: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], _FLOAT.as_pointer())
 
     return types.CPointer(types.float32)(types.int64), generate
+
+
+@intrinsic
+def fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
+    """Atomically add to the int64 at this address, and return what it held."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        counter = builder.inttoptr(arguments[0], _LONG.as_pointer())
+        return builder.atomic_rmw("add", counter, arguments[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), generate
 
 
 def matrix_tile(rows: int, vectors: int) -> Any:

@@ -13,7 +13,7 @@ from modelgrad.data.replay import Window
 from modelgrad.data.scaling import Scaling
 
 # The deviation of bold noise, and how much of it carries over a step.
-BOLDNESS, PERSISTENCE = 2.0, 0.8
+BOLDNESS, PERSISTENCE = 1.6, 0.8
 
 
 class PolicyActor:

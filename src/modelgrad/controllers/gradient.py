@@ -36,7 +36,7 @@ class Recipe:
     rows: int = 32
     rate: float = 3e-3
     # The weight of the head's entropy, in typical rewards.
-    entropy: float = 0.02
+    entropy: float = 0.03
     # Whether the policy acts at random in imagination.
     explore: bool = True
 
@@ -67,10 +67,13 @@ class Gradient:
         with frozen(self.world.model):
             for rates in schedule(recipe.rate, updates, random.device).split(UPDATES_PER_POINT):
                 totals = torch.zeros(2, device=random.device)
-                for rate, scene in zip(rates, scenes, strict=False):
-                    noise = random.normal(recipe.horizon, rows, policy.head.size)
-                    totals += update(*scene, noise, rate)[0]
-                    first = float(totals[0]) if math.isnan(first) else first
+                noises = random.normal(len(rates), recipe.horizon, rows, policy.head.size)
+                for rate, noise, scene in zip(rates, noises, scenes, strict=False):
+                    figures, rewards = update(*scene, noise, rate)
+                    totals += figures
+                    first = float(figures[0]) if math.isnan(first) else first
+                if self.critic:
+                    self.critic.allow(torch.cat([rewards.flatten(), self.world.forfeit[None]]))
                 reward, critic_error = (totals / len(rates)).tolist()
                 done += len(rates)
                 if show and math.isfinite(reward):
@@ -85,14 +88,13 @@ class Gradient:
         script: Float[Tensor, "time row cue"],
         noise: Float[Tensor, "time row action"],
         rate: Float[Tensor, ""],
-    ) -> list[Float[Tensor, "2"]]:
-        """One update. Gives the mean reward of a step, and the critic's error."""
+    ) -> tuple[Float[Tensor, "2"], Column]:
+        """One update. Gives the mean reward of a step with the critic's error, and the rewards."""
         world, head, critic, scene = self.world, self.policy.head, self.critic, Scene(past, script)
         rollout = imagine(world, self.policy, scene, noise if self.recipe.explore else None)
         rewards, continues = world.score(rollout, scene)
         reached = survival(continues.detach())
         if critic:
-            critic.allow(torch.cat([rewards.flatten(), world.forfeit[None]]))
             earned, discounts = world.discounted(rewards, continues, critic.discount)
             values = critic(rollout.carries[1:])
             returns = lambda_returns(earned, discounts, values, TRACE)
@@ -120,7 +122,7 @@ class Gradient:
             error = critic.learn(
                 self._critic_optimizer, carries, targets, reached, CRITIC_HASTE * rate
             )
-        return [torch.stack([torch.lerp(world.forfeit, rewards, reached).mean(), error])]
+        return torch.stack([torch.lerp(world.forfeit, rewards, reached).mean(), error]), rewards
 
 
 def _advantages(rewards: Column) -> Column:

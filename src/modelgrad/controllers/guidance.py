@@ -52,7 +52,7 @@ class GuidedWorld(World):
         rewards, continues = super().score(rollout, scene)
         states = rollout.observations[1:]
         if self.has_goal:
-            # The pull goes on after an end, or lingering near a goal would pay more than reaching it.
+            # The pull outlasts an end, or lingering near a goal would pay more than reaching it.
             lasting = 1 + (1 - continues) / (1 - DISCOUNT)
             rewards = rewards - PULL * (self._remoteness(states) - self._usual) * lasting
         if self.survival_only:

@@ -41,13 +41,13 @@ class BoxHead(nn.Module):
         return -(((drawn - mean) * (-log_spread).exp()).square() / 2 + log_spread).sum(-1, True)
 
     def entropy(self, outputs: Outputs) -> Column:
-        """For each action: the Gaussian's, less a price for a mean that tanh flattens.
+        """The Gaussian's, less a price for a mean that tanh flattens.
 
         The price turns steep where tanh saturates, since from there no other gradient leads back.
         """
         mean, log_spread = self._gaussian(outputs)
         flattened = 0.05 * mean.square() + (mean.abs() - 2).relu().square()
-        return (log_spread - flattened).mean(-1, True)
+        return (log_spread - flattened).sum(-1, True)
 
     def _gaussian(self, outputs: Outputs) -> tuple[Action, Action]:
         mean, spread = outputs.split(self.size, -1)

@@ -13,7 +13,10 @@ from modelgrad.controllers.world import World
 from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.settings import MethodSettings
 
-DISCOUNT = 0.98
+# A task that needs wider networks than this has a model that holds for fewer steps, so its rollouts
+# are shorter, and its critic looks further ahead.
+NARROW = 64
+DISCOUNT, FAR_DISCOUNT = 0.98, 0.995
 LONGEST_EPISODE = 200
 # Without the model's gradient, only a small network can be searched in reasonable time.
 SMALL_LAYERS = {"cem": [8], "reinforce": [32]}
@@ -35,7 +38,9 @@ def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic
     if not settings.critic or settings.method in SMALL_LAYERS:
         return None
     width = settings.width or world.model.architecture.width
-    return Critic(random.weights, world.carry_size, width, DISCOUNT)
+    return Critic(
+        random.weights, world.carry_size, width, FAR_DISCOUNT if width > NARROW else DISCOUNT
+    )
 
 
 def new_learner(
@@ -55,10 +60,10 @@ def gradient_for(
     if critic is None:
         recipe = Recipe(_whole_episodes(world, settings), explore=policy.head.discrete)
         return Gradient(world, policy, None, recipe, random)
-    # Wider networks take more rows, more gently.
-    wideness = max(1, critic.shape["width"] // 64)
-    horizon = settings.horizon or Recipe.horizon
-    recipe = Recipe(horizon, rows=Recipe.rows * wideness, rate=Recipe.rate / wideness)
+    if critic.shape["width"] > NARROW:
+        recipe = Recipe(settings.horizon or 8, rows=critic.shape["width"] // 2, rate=2e-3)
+    else:
+        recipe = Recipe(settings.horizon or Recipe.horizon)
     return Gradient(world, policy, critic, recipe, random)
 
 

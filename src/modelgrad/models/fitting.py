@@ -17,7 +17,7 @@ from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.model import Model
 from modelgrad.models.outcomes import Column
 
-# Rows for each member, and the rate, for networks 64 wide. Wider ones take more rows, more gently.
+# Rows for each member, and the rate for networks 64 wide. Wider ones take it more gently.
 BATCH, RATE = 32, 1e-2
 DECAY = 0.01
 # The share of a batch that comes from the newest steps, where the policy now goes.
@@ -35,7 +35,7 @@ class Fitter:
     ) -> None:
         self.model, self.random = model.to(random.device), random
         wideness = max(1, model.architecture.width // 64)
-        self.batch, self.rate = batch or BATCH * wideness, rate or RATE / wideness
+        self.batch, self.rate = batch or BATCH, rate or RATE / wideness
         self.updates = model.metrics[-1]["update"] if model.metrics else 0
         networks = {
             "state": model.dynamics,

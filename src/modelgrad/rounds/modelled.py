@@ -112,7 +112,7 @@ class ModelRounds:
         return actor
 
     def _reconsider_kind(self, updates: int) -> None:
-        """Each time that the data has grown by much, ask anew whether the observation hides some state."""
+        """Whenever the data has grown by much, ask anew whether the observation hides a state."""
         current = self.fitter.model
         if self.settings.kind != "auto" or current.data.steps < self._next_check:
             return

@@ -1,0 +1,105 @@
+"""The benchmark tasks, and the stopwatch that both modelgrad and its peers run against."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformAction, TransformObservation
+
+import modelgrad  # noqa: F401  (registers the point mass)
+
+FIRST_SEED, FIRST_SCORING_SEED = 100, 10_000
+
+
+@dataclass(frozen=True)
+class Task:
+    env: str
+    threshold: float
+    # The real steps within which the threshold should be met, and the steps that a run gets.
+    target: int
+    budget: int
+    episodes: int = 20
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def without_velocity() -> gymnasium.Env:
+    return TransformObservation(gymnasium.make("Pendulum-v1"), lambda s: s[:2], Box(-1, 1, (2,)))
+
+
+def with_noise() -> gymnasium.Env:
+    env = gymnasium.make("Pendulum-v1")
+    space = Box(-np.inf, np.inf, (3,), np.float64)
+    seen = TransformObservation(env, lambda s: s + env.np_random.normal(0, 0.05, 3), space)
+    return TransformAction(seen, lambda a: a + env.np_random.normal(0, 0.3, 1), env.action_space)
+
+
+gymnasium.register("PendulumWithoutVelocity-v0", without_velocity)
+gymnasium.register("NoisyPendulum-v0", with_noise)
+gymnasium.register(
+    "SparsePointMass-v0", lambda: gymnasium.make("modelgrad/PointMass-v0", sparse=True)
+)
+
+TASKS = {
+    "pendulum": Task("Pendulum-v1", -200, 300, 900),
+    "cartpole": Task("CartPole-v1", 475, 300, 900),
+    "inverted": Task("InvertedPendulum-v5", 950, 200, 600),
+    "reacher": Task("Reacher-v5", -5, 2500, 7500),
+    "double": Task("InvertedDoublePendulum-v5", 9000, 2000, 6000),
+    "mountain": Task("MountainCarContinuous-v0", 90, 3000, 9000),
+    "pendulum-800": Task("Pendulum-v1", -200, 400, 800),
+    "no-velocity": Task("PendulumWithoutVelocity-v0", -220, 3000, 3000),
+    "noisy": Task("NoisyPendulum-v0", -220, 2000, 2000),
+    "sparse": Task("SparsePointMass-v0", 25, 10_000, 10_000),
+    "cem": Task("CartPole-v1", 475, 100_000, 100_000, options={"method": "cem"}),
+    "reinforce": Task("CartPole-v1", 475, 200_000, 200_000, options={"method": "reinforce"}),
+    "mpc": Task("Pendulum-v1", -200, 1000, 1000, options={"method": "mpc"}),
+    "hopper": Task("Hopper-v5", 3000, 30_000, 30_000, episodes=5),
+    "cheetah": Task("HalfCheetah-v5", 5000, 30_000, 30_000, episodes=5),
+    "walker": Task("Walker2d-v5", 4000, 30_000, 30_000, episodes=5),
+}
+
+
+def score(task: Task, agent: Any) -> float:
+    """The mean return of anything with SB3's `predict`, acting deterministically."""
+    envs = [gymnasium.make(task.env, disable_env_checker=True) for _ in range(task.episodes)]
+    seen = np.array([env.reset(seed=FIRST_SCORING_SEED + i)[0] for i, env in enumerate(envs)])
+    running, total, state = set(range(len(envs))), 0.0, None
+    while running:
+        actions, state = agent.predict(seen, state, deterministic=True)
+        for i in sorted(running):
+            seen[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
+            total += float(reward)
+            if terminated or truncated:
+                running.remove(i)
+    return total / len(envs)
+
+
+class Stopwatch:
+    """Runs from its making, except while it scores."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self._started = task, time.perf_counter()
+        self.curve: list[dict[str, float]] = []
+        # The first point of the curve that met the threshold.
+        self.reached: dict[str, float] | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def score(self, agent: Any, steps: int) -> bool:
+        point = {"steps": steps, "seconds": self.seconds, "score": score(self.task, agent)}
+        self.curve.append(point)
+        if not self.reached and point["score"] >= self.task.threshold:
+            self.reached = point
+        self._started = time.perf_counter() - point["seconds"]
+        return bool(self.reached)
+
+
+def summary(values: list[float], form: str) -> str:
+    """The median and the range. A run that never got there counts as infinite."""
+    low, middle, high = (format(x, form) for x in (min(values), np.median(values), max(values)))
+    return f"{middle} ({low} to {high})".replace("inf", "never")
