@@ -108,7 +108,9 @@ def test_captured_training_follows_pytorchs_adamw(device):
         (theirs(x) - 5).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         reference.step()
-    torch.testing.assert_close(ours(x), theirs(x), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        ours(x), theirs(x), rtol=1e-3, atol=1e-4 if device == "cpu" else 2e-3
+    )
 
 
 def test_a_second_thread_changes_no_bit():

@@ -1,6 +1,7 @@
 """Runs a function of fixed shapes many times, without PyTorch's cost for each small operation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -77,13 +78,25 @@ def _cuda_graph(
     # The first run warms up cuBLAS and autograd on the stream that is then captured.
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        first = [each.detach() for each in function(*inputs)]
-    with torch.cuda.graph(graph, stream=stream):
-        results = [each.detach() for each in function(*inputs)]
+    with _tensor_cores():
+        with torch.cuda.stream(stream):
+            first = [each.detach() for each in function(*inputs)]
+        with torch.cuda.graph(graph, stream=stream):
+            results = [each.detach() for each in function(*inputs)]
 
     def replay() -> Sequence[Tensor]:
         graph.replay()
         return results
 
     return first, replay
+
+
+@contextmanager
+def _tensor_cores() -> Iterator[None]:
+    """Products in TF32, whose rounding is far below any model's error."""
+    matmul = torch.backends.cuda.matmul
+    precision, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = precision

@@ -71,7 +71,7 @@ class Gradient:
                 for rate, noise, scene in zip(rates, noises, scenes, strict=False):
                     figures, rewards = update(*scene, noise, rate)
                     totals += figures
-                    first = float(figures[0]) if math.isnan(first) else first
+                    first = figures[0].item() if math.isnan(first) else first
                 if self.critic:
                     self.critic.allow(torch.cat([rewards.flatten(), self.world.forfeit[None]]))
                 reward, critic_error = (totals / len(rates)).tolist()

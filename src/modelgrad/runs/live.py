@@ -35,7 +35,7 @@ class LiveRun(RunFolder):
         # The saved agent, if `train` made it; and the last round's, if no checkpoint has it yet.
         self._resumed: Agent | None = None
         self._unsaved: Agent | None = None
-        self._checkpoints = Throttled(self._checkpoint)
+        self._checkpoints = Throttled(self._catch_up)
         self._undo: Callable[[], None] | None = None
 
     def __exit__(self, *raised: object) -> None:
@@ -43,7 +43,7 @@ class LiveRun(RunFolder):
             if self._undo:
                 self._undo()
             with suppress(InputError):  # the error that ended the run matters more
-                self._checkpoint()
+                self._catch_up()
         finally:
             super().__exit__(*raised)
 
@@ -85,11 +85,11 @@ class LiveRun(RunFolder):
         self._checkpoints.offer()
 
     def finish(self, agent: Agent) -> None:
-        self._checkpoint()
+        self._catch_up()
         self.report(agent)
         HOMES[agent] = self.path.resolve()
 
-    def _checkpoint(self) -> None:
+    def _catch_up(self) -> None:
         if self._unsaved:
             self.commit(self._unsaved)
             self._unsaved = None
