@@ -79,12 +79,6 @@ def free_runs(model: Model, horizon: int | None = None) -> FreeRuns:
     )
 
 
-def one_step_error(model: Model) -> Float[np.ndarray, " state"]:
-    """The held-out mean squared error of one step, as a share of that step's typical change."""
-    runs = free_runs(model, horizon=1)
-    return (runs.error(runs.predicted)[0] / model.dynamics.change.cpu().numpy().clip(1e-6)) ** 2
-
-
 def linear_runs(model: Model, runs: FreeRuns) -> Float[np.ndarray, "time run state"]:
     """The same runs by a linear least-squares model of the last few rows, fitted without them."""
     replay, lags = model.replay(), min(model.architecture.history, LINEAR_LAGS)

@@ -9,12 +9,12 @@ from modelgrad.models.sensitivity import Matrix
 from modelgrad.models.subspace import regress, with_one
 
 MOST_ROWS, MOST_LAGS, MOST_REGRESSORS = 10_000, 20, 200
-# An action follows the other columns if they leave less than this share of what its own past leaves.
+# An action follows the states if they leave less than this share of what its own past leaves.
 FOLLOWS = 0.1
 
 
 def dependent_actions(data: Trajectories, scaling: Scaling) -> list[str]:
-    """The actions that move, but only as a fixed rule of the other columns makes them.
+    """The actions that move, but only as a fixed rule of the states makes them.
 
     A controller with a fixed set point is such a rule, and from its log the rig and the controller's
     inverse cannot be told apart. A smooth test signal is easy to predict too, but from its own past:
@@ -44,7 +44,8 @@ def dependent_actions(data: Trajectories, scaling: Scaling) -> list[str]:
         unexplained = _left(
             _centred(rule, spells), _centred(action[rows, None], spells), spells.max()
         )
-        if unexplained < FOLLOWS * _left(action[earlier[:, 1:]], action[rows, None], 0):
+        own_past = np.hstack([action[earlier[:, 1:]], *others])
+        if unexplained < FOLLOWS * _left(own_past, action[rows, None], 0):
             found.append(name)
     return found
 

@@ -81,13 +81,12 @@ def _prior(cell: Cell, penalty: float) -> tuple[Float[np.ndarray, " weight"], ..
 def _emphasis(errors: Errors, counted: Bool[np.ndarray, "run kept"]) -> Errors:
     """Weights that bring the sum of squares near 1.
 
-    Each state is judged by its own typical error, as in maximum likelihood. Early steps, whose errors
-    are smaller, get half of that allowance. Outliers are held back as by Huber's loss.
+    As in maximum likelihood, an error is set against the typical one of its state up to its time in
+    the run. Outliers are held back as by Huber's loss.
     """
     squares = errors**2 * counted[..., None]
     counts = counted.sum(0).cumsum().clip(1)[:, None]
-    so_far = squares.sum(0).cumsum(0) / counts + EXACT**2
-    typical = so_far**0.5 * so_far[-1] ** (1 - 0.5)
+    typical = squares.sum(0).cumsum(0) / counts + EXACT**2
     weights = counted[..., None] / np.maximum(typical, np.sqrt(squares * typical) / OUTLIER)
     return np.sqrt(weights / (counts[-1] * errors.shape[2]))
 
@@ -107,14 +106,15 @@ def _wrong_gains(
 ) -> Iterator[tuple[Float[np.ndarray, " miss"], Matrix]]:
     """For each stated sign, how far step responses end on the wrong side, with the derivatives.
 
-    They start from a few of the shots, whose inputs are then held.
+    They start from a few of the shots, whose inputs then stay as they are or at their mean.
     """
     if not signs:
         return
     few = slice(None, None, 1 + len(shots.opening) // 12)
     measured, opening = shots.measured[few].copy(), shots.opening[few].copy()
-    history, times = measured.shape[1] - 1, np.array([1, 2, 4]) * (shots.times[-1] + 1)
+    history, times = measured.shape[1] - 1, np.array([1, 2, 4, 8]) * (shots.times[-1] // 2 + 1)
     held = shots.arrived[few][:, np.arange(history + times[-1] + 1).clip(max=history)]
+    held[::2, history:] = 0
     shape = (2, len(opening), len(times), measured.shape[2], len(cell.weights) * derivatives)
     for (column, state), sign in signs.items():
         ends, slopes = np.empty(shape[:-1]), np.empty(shape)

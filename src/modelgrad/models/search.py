@@ -137,7 +137,7 @@ def _starts(bench: Bench, order: Sequence[Trial]) -> list[Trial]:
     best = _best(order)
     rivals = [each for each in order if each.score < best.score + 0.2]
     rivals = [each for each in rivals if each.cell.delays != best.cell.delays]
-    return list(dict.fromkeys([_integrating(bench, best, slack=0.3), best, *rivals]))
+    return list(dict.fromkeys([_integrating(bench, best, slack=INTEGRATOR_CREDIT), best, *rivals]))
 
 
 def _integrating(bench: Bench, trial: Trial, slack: float) -> Trial:
@@ -178,14 +178,19 @@ def _with_best_delays(bench: Bench, trial: Trial, until: float) -> Trial:
 
 
 def _with_best_penalty(bench: Bench, trial: Trial) -> Trial:
-    """Lower the penalty while the held-out error falls. If it never does, raise it."""
+    """The highest penalty that predicts about as well as any. Lower ones are tried first."""
+    trials = [trial]
     for factor in (1 / 5, 5):
         path = [trial]
-        while _best(path) in path[-2:] and len(path) < 4 and bench.spent < PENALTIES:
+        while len(path) < 4 and bench.spent < PENALTIES:
             path.append(bench.trial(path[-1].cells, STEPS, path[-1].penalty * factor))
-        if _best(path).score < trial.score - GAIN:
-            return _best(path)
-    return trial
+            if _best(path).score < min(each.score for each in path[-2:]) - GAIN:
+                break
+        trials += path
+        if _best(path).score < trial.score - 2 * GAIN:
+            break
+    good = (each for each in trials if each.score <= _best(trials).score + GAIN)
+    return max(good, key=lambda each: each.penalty)
 
 
 def _polished(bench: Bench, trial: Trial, members: int, width: int) -> Trial:
@@ -201,7 +206,7 @@ def _polished(bench: Bench, trial: Trial, members: int, width: int) -> Trial:
             if (score := bench.seen(member, fitted)) < scores[member] + SETBACK:
                 cells[member], scores[member] = fitted, score
         trial = bench.judged(list(cells), trial.penalty)
-        if turn and (bench.spent > POLISH or scores.mean() > before - 0.01):
+        if bench.spent > 1 or (turn and (bench.spent > POLISH or scores.mean() > before - 0.01)):
             break
     return trial
 

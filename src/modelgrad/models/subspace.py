@@ -15,6 +15,8 @@ from modelgrad.models.shooting import arrivals, spread_rows
 
 MOST_ROWS = 4000
 LONGEST_DELAY = 60
+# A dead time is tried if it raises twice the log-likelihood by more than this.
+EVIDENCE = 20
 # The hidden layer reads each column this far beyond its range in the log, as a share of that range.
 MARGIN = 0.25
 # The rows that each ARX model reads, if the log has enough rows and few enough columns.
@@ -32,7 +34,7 @@ def with_one(inputs: Matrix) -> Matrix:
 
 
 def guess_delays(replay: Replay, lags: int) -> tuple[int, ...]:
-    """For each input, how many of its latest rows an ARX model can do without."""
+    """For each input, the age at which three of its rows best complete an ARX model."""
     longest = min(LONGEST_DELAY, int(replay.data.lengths.max()) // 6)
     window = replay.window(spread_rows(replay, longest + lags, MOST_ROWS), longest + lags, 1)
     states, inputs = window.states.double().cpu().numpy(), arrivals(window)[:, :-1]
@@ -49,8 +51,10 @@ def guess_delays(replay: Replay, lags: int) -> tuple[int, ...]:
         for delay in range(longest + 1):
             taps = own[:, delay : delay + 3]
             misses = target - with_one(taps) @ regress(taps, target)
-            errors.append(np.log((misses**2).mean(0) + 1e-12).sum())
-        delays[column] = int(np.argmin(errors))
+            errors.append(2 * np.log(abs(misses).mean(0) + 1e-6).sum())  # glitches count little
+        # A smooth input fits nearly as well at any delay, and then a lag is the likelier cause.
+        surprise = len(target) * (np.array(errors) - min(errors))
+        delays[column] = int(np.argmin(errors)) if surprise[0] > EVIDENCE else 0
     return tuple(delays)
 
 
@@ -106,6 +110,7 @@ class Autoregression:
         weights = regress(np.hstack([features, measured - predicted]), then - now, 1e-12)
         linear, innovation = np.delete(weights, range(-size - 1, -1), 0), weights[-size - 1 : -1]
         stride = np.sqrt(((with_one(features) @ linear) ** 2).mean(0)).clip(1e-6)
+        stride[:size] = stride[:size].clip(0.01 * (self.rows[:, -1, :size] - measured).std(0))
         # The regression corrects after a step, and the cell before it. In doubt, trust the sensor.
         moves, trusting = np.eye(core) + linear[:core], np.eye(size, core)
         pull = np.linalg.solve(moves @ moves.T + 1e-3 * np.eye(core), moves)

@@ -19,9 +19,11 @@ BATCH, FEWEST_RUNS = 6000, 12
 OVERLAP = 4
 FEWEST_SCORED = 32
 # A Gauss-Newton step costs the square of the weights for each error. Larger cells take none.
-MOST_WEIGHTS = 1200
+MOST_WEIGHTS = 800
 # The arithmetic that one fit may use. It is counted, not timed, so that one seed gives one result.
 WORK = 1e12
+# The share of it that one cell may take on one batch.
+MOST_AT_ONCE = 0.05
 
 
 class Spans(NamedTuple):
@@ -99,12 +101,12 @@ class Bench:
         weights = len(cell.weights)
         if weights > MOST_WEIGHTS:
             return cell
-        counted = shots.valid & (shots.holder != member)
-        pull = penalty / self.replay.data.steps
-        cell, taken = refine(cell, shots, counted, steps, pull, self.signs)
         moves = math.prod(shots.arrived.shape[:2]) * (weights * len(cell.stride) ** 2 + 2000)
-        self.steps += taken
-        self._work += taken * (2 * shots.real.size * weights**2 + weights**3 + 8 * moves)
+        work = 2 * shots.real.size * weights**2 + weights**3 + 8 * moves
+        steps = min(steps, max(int(MOST_AT_ONCE * WORK / work), 2))
+        counted, pull = shots.valid & (shots.holder != member), penalty / self.replay.data.steps
+        cell, taken = refine(cell, shots, counted, steps, pull, self.signs)
+        self.steps, self._work = self.steps + taken, self._work + taken * work
         return cell
 
     def trial(

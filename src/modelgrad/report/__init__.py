@@ -7,7 +7,7 @@ from modelgrad.compute.runtime import learning
 from modelgrad.controllers.policy import Policy
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.model import Model
-from modelgrad.report import diagnosis, overview, paths, predictions, responses, returns
+from modelgrad.report import diagnosis, gains, overview, paths, predictions, responses, returns
 from modelgrad.report.content import Section
 from modelgrad.report.page import write_page
 from modelgrad.report.run import Run
@@ -21,8 +21,10 @@ SECTIONS: list[Callable[[Run], Section | None]] = [
     returns.returns,
     diagnosis.diagnosis,
     paths.paths,
+    gains.gains,
     predictions.trajectories,
     predictions.errors,
+    gains.coverage,
     predictions.fitting,
     overview.settings,
 ]

@@ -35,10 +35,11 @@ def verdict(run: Run) -> Section:
     if run.model is None:
         text = "This controller was learned on the real environment alone, with no model to judge."
         return Section("Summary", [text], facts=facts)
-    trust = run.model.trust
+    trust = run.trust
     facts = {"Steps it holds for": f"{trust.holds_for} of {trust.tried_for}", **facts}
+    text = [*trust.reasons, *filter(None, [trust.experiment])]
     badge = Badge(trust.verdict.capitalize(), trust.verdict)
-    return Section("How far to trust the model", trust.reasons, facts=facts, badge=badge)
+    return Section("How far to trust the model", text, facts=facts, badge=badge)
 
 
 def notes(run: Run) -> Section | None:

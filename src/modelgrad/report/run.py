@@ -12,6 +12,7 @@ from modelgrad.controllers.policy import Policy
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models import accuracy
 from modelgrad.models.model import Model
+from modelgrad.models.trust import Trust
 
 Record = Mapping[str, Any]
 
@@ -43,6 +44,11 @@ class Run:
         """The mean return of the latest test in the real environment."""
         tests = self.records("test", "real")
         return float(np.array(tests[-1]["real"], float).mean()) if tests else None
+
+    @cached_property
+    def trust(self) -> Trust:
+        assert self.model
+        return self.model.trust
 
     @cached_property
     def free_runs(self) -> accuracy.FreeRuns:

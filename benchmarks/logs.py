@@ -1,0 +1,97 @@
+"""Free-run error of `fit` on four public logs, with default settings.
+
+    python benchmarks/logs.py FOLDER [--logs tanks,disk] [--seeds 0,1,2]
+
+FOLDER holds the logs as their authors published them:
+
+    cascaded_tanks/dataBenchmark.csv             M. Schoukens, P. Mattsson, T. Wigren, J.-P. Noël
+    silverbox/SNLS80mV.csv                       T. Wigren, J. Schoukens
+    unbalanced_disk/training-val-test-data.csv   G. Beintema
+    emps/DATA_EMPS.mat, DATA_EMPS_PULSES.mat     A. Janot, M. Gautier, M. Brunot
+
+A model is fitted to the training part alone. It then simulates the test part from its inputs and
+its first few outputs, and the root-mean-square error of the rest is reported.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import modelgrad as mg
+
+
+class Benchmark(NamedTuple):
+    # Each part is a table of the input and the output.
+    parts: Callable[[Path], tuple[np.ndarray, np.ndarray]]
+    given: int
+    unit: str
+    per_file_unit: float
+
+
+def columns(path: Path, action: str, state: str) -> np.ndarray:
+    data = mg.read(path, states=[state], actions=[action])
+    return np.hstack([data.actions, data.states])
+
+
+def tanks(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    path = folder / "cascaded_tanks/dataBenchmark.csv"
+    return columns(path, "uEst", "yEst"), columns(path, "uVal", "yVal")
+
+
+def silverbox(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    rows = columns(folder / "silverbox/SNLS80mV.csv", "V1", "V2")
+    return rows[40650:105712], rows[105712:127400]
+
+
+def disk(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    rows = columns(folder / "unbalanced_disk/training-val-test-data.csv", "u", "th")
+    return rows[:28000], rows[28000:]
+
+
+def emps(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    training, test = (folder / "emps" / name for name in ("DATA_EMPS.mat", "DATA_EMPS_PULSES.mat"))
+    return columns(training, "vir", "qm"), columns(test, "vir", "qm")
+
+
+BENCHMARKS = {
+    "tanks": Benchmark(tanks, 50, "V", 1),
+    "silverbox": Benchmark(silverbox, 50, "mV", 1000),
+    "disk": Benchmark(disk, 50, "rad", 1),
+    "emps": Benchmark(emps, 20, "mm", 1000),
+}
+
+
+def as_log(rows: np.ndarray) -> mg.Trajectories:
+    """In these records an output may depend on the input of its own row, which so moves up one."""
+    table = pd.DataFrame({"u": np.append(rows[1:, 0], rows[-1, 0]), "y": rows[:, 1]})
+    return mg.read(table, states=["y"], actions=["u"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Free-run error of fit on four public logs.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--logs", default=",".join(BENCHMARKS))
+    parser.add_argument("--seeds", default="0,1,2")
+    arguments = parser.parse_args()
+    print("| Log | Median RMSE | Each seed | Median CPU seconds |\n|---|---|---|---|")
+    for name in arguments.logs.split(","):
+        parts, given, unit, per_file_unit = BENCHMARKS[name]
+        training, test = map(as_log, parts(arguments.folder))
+        errors, seconds = [], []
+        for seed in map(int, arguments.seeds.split(",")):
+            started = time.process_time()
+            model = mg.fit(training, seed=seed)
+            seconds.append(time.process_time() - started)
+            misses = (model.simulate(test.states[:given], test.actions) - test.states)[given:]
+            errors.append(per_file_unit * np.sqrt(np.mean(misses**2)))
+        median, each = np.median(errors), ", ".join(f"{error:.3g}" for error in errors)
+        print(f"| {name} | {median:.3g} {unit} | {each} | {np.median(seconds):.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

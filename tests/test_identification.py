@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+import torch
+from logged import closed_loop, lag, log, noise, rmse, steps
+
+import modelgrad as mg
+from modelgrad.data.replay import Replay
+from modelgrad.models.accuracy import reward_pairs
+from modelgrad.models.dynamics import Architecture
+from modelgrad.models.model import Model
+from modelgrad.models.sensitivity import Cell
+from modelgrad.models.shooting import Shots
+
+QUICK = {"members": 2, "updates": 500}
+
+
+def test_the_kernel_agrees_with_the_cell_and_with_autograd():
+    random, delays = np.random.default_rng(0), (2, 0)
+    columns = dict(zip("abuw", random.normal(size=(4, 40)), strict=True))
+    data = log({n: columns[n] for n in "ab"}, {"u": columns["u"]}, {"w": columns["w"]})
+    span, radians = np.array([[-0.8] * 7, [0.9] * 7]), np.array([[1.3], [0.0]])
+    cell = Cell(
+        np.zeros(30), np.array([0.3, 0.2, 0.5]), np.array([0.0, 1, 1]), radians, span, delays
+    )
+    cell = cell.widened(4, random)
+    cell.weights[:] = 0.4 * random.normal(size=len(cell.weights))
+    shape = Architecture("rnn", 1, 4, 10, 5, 1, depth=1, delays=delays, turning=[0])
+    model = Model(data, shape, torch.Generator())
+    cell.write(model.dynamics, 0)
+    # The first two rows lack some of their history.
+    replay, rows = Replay(data, model.scaling, np.zeros(40)), np.array([0, 2, 20])
+
+    shots, window = Shots.at(replay, rows, delays, 3, 6, 6), replay.window(rows, 5, 6)
+    errors = (model.dynamics.free_run(window, 5) - window.states[6:]).transpose(0, 1)
+    np.testing.assert_allclose(shots.errors(cell), errors.detach(), atol=1e-5)
+
+    mix = random.normal(size=errors.shape)
+    (errors * torch.tensor(mix)).sum().backward()
+    dynamics, layers = model.dynamics, model.dynamics.cell
+    expected = [
+        dynamics.gain.grad[0],
+        torch.cat([dynamics.linear.grad[0], layers.biases[1].grad[0]]).T,
+        torch.cat([layers.weights[0].grad[0], layers.biases[0].grad[0]]),
+        layers.weights[1].grad[0].T,
+    ]
+    ((_, slopes),) = shots.slopes(cell)
+    gradient = np.einsum("rts,rtsw->w", mix, slopes)
+    np.testing.assert_allclose(gradient, np.concatenate(expected, axis=None), atol=2e-4)
+
+
+def test_dead_time_sensor_noise_and_settling_time_are_found():
+    inputs = steps(800, 0)
+    data = log({"y": lag(inputs, delay=12) + noise(800, 0.03)}, {"u": inputs})
+    model = mg.fit(data, **QUICK)
+    assert model.kind == "rnn"
+    assert model.architecture.delays == [12]
+    assert model.dynamics.noise * model.scaling.states.unit[0] == pytest.approx(0.03, rel=0.25)
+    assert model.settling == pytest.approx(12 + np.log(0.05) / np.log(0.8), abs=3)
+    other = steps(300, 1)
+    assert rmse(model.simulate(lag(other, delay=12)[:30], other), lag(other, delay=12)) < 0.015
+
+
+def test_a_hidden_state_behind_a_bend_is_learned():
+    def rig(inputs):
+        return lag(np.tanh(lag(inputs)), pole=0.6)
+
+    inputs, other = steps(800, 0), steps(300, 1)
+    model = mg.fit(log({"y": rig(inputs) + noise(800, 0.01)}, {"u": inputs}), members=2)
+    linear = np.polyval(np.polyfit(lag(lag(other), 0.6), rig(other), 1), lag(lag(other), 0.6))
+    assert rmse(model.simulate(rig(other)[:20], other), rig(other)) < rmse(linear, rig(other)) / 4
+
+
+def test_an_integrator_holds_far_outside_the_log():
+    inputs, other = steps(600, 0), steps(2000, 1) + 0.3
+    level = np.cumsum(np.append(0, inputs[:-1])) + noise(600, 0.05)
+    model = mg.fit(log({"y": level}, {"u": inputs}), **QUICK)
+    real = 500 + np.cumsum(np.append(0, other[:-1]))
+    assert rmse(model.simulate(real[:20], other), real) < 0.01 * np.ptp(real)
+
+
+def test_an_unstable_rig_is_found_from_a_closed_loop_log():
+    model = mg.fit(closed_loop(steps(800, 0), 1.1, 0.2, proportional=2), **QUICK)
+    assert abs(np.linalg.eigvals(model.linearize().A)).max() == pytest.approx(1.1, abs=0.02)
+    assert model.trust.verdict != "unusable"
+    assert np.isfinite(model.simulate([0.1], np.zeros(3000))).all()
+
+
+def test_an_angle_that_goes_round_is_predicted_on_any_turn():
+    def rig(inputs):
+        angles = np.zeros(len(inputs))
+        for row in range(1, len(inputs)):
+            angles[row] = angles[row - 1] + 0.5 * inputs[row - 1] - 0.1 * np.sin(angles[row - 1])
+        return angles
+
+    inputs, other = steps(600, 0), steps(40, 1)
+    wrapped = rig(inputs) % (2 * np.pi)
+    model = mg.fit(log({"th": wrapped}, {"u": inputs}, angles="th=rad"), **QUICK)
+    far = rig(other) + 2000 * np.pi
+    assert rmse(model.simulate(far[:5], other), far) < 0.01
+
+
+def test_a_log_that_needs_no_memory_gets_an_mlp():
+    inputs = steps(200, 0)
+    assert mg.fit(log({"y": lag(inputs)}, {"u": inputs}), **QUICK).kind == "mlp"
+
+
+@pytest.mark.parametrize("kind", ["mlp", "rnn", "open-loop"])
+def test_the_settings_are_kept(kind):
+    inputs = steps(200, 0)
+    model = mg.fit(
+        log({"y": lag(inputs)}, {"u": inputs}), kind=kind, members=3, width=6, updates=60
+    )
+    assert (model.kind, model.architecture.members, model.architecture.width) == (kind, 3, 6)
+    assert rmse(model.simulate([0.0], inputs), lag(inputs)) < 0.01
+
+
+def test_a_cell_too_wide_for_gauss_newton_is_no_worse_for_it():
+    inputs = steps(200, 0)
+    model = mg.fit(log({"y": lag(inputs)}, {"u": inputs}), members=2, width=512, updates=10)
+    assert rmse(model.simulate([0.0], inputs), lag(inputs)) < 0.01
+
+
+def test_one_seed_gives_one_model():
+    inputs = steps(150, 0)
+    data = log({"y": np.tanh(lag(inputs)) + noise(150, 0.01)}, {"u": inputs})
+    first, second = (mg.fit(data, members=2, updates=200).simulate([0], inputs) for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize("rows_in_episode", [2, 5, 21])
+def test_the_shortest_logs_and_episodes_can_be_fitted(rows_in_episode, tmp_path):
+    rows = {2: 60, 5: 60, 21: 21}[rows_in_episode]
+    inputs = noise(rows, 1)
+    columns = {"y": lag(inputs), "u": inputs, "run": np.arange(rows) // rows_in_episode}
+    np.savez(tmp_path / "log.npz", **columns)
+    model = mg.fit(
+        mg.read(tmp_path / "log.npz", states="y", actions="u", episode="run"), updates=60
+    )
+    assert model.simulate([1.0], [1.0, 0.0])[1, 0] == pytest.approx(1.2, abs=0.02)
+    assert model.trust.tried_for >= 1
+
+
+def test_a_reward_column_is_learned_too(tmp_path):
+    inputs = steps(300, 0)
+    np.savez(tmp_path / "log.npz", y=lag(inputs), u=inputs, r=-(lag(inputs) ** 2))
+    data = mg.read(tmp_path / "log.npz", states="y", actions="u", reward="r")
+    real, predicted = reward_pairs(mg.fit(data, members=2, updates=300))
+    assert rmse(predicted, real) < 0.2 * real.std()
