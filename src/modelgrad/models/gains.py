@@ -14,7 +14,7 @@ from modelgrad.models.model import Model
 from modelgrad.models.shooting import spread_rows
 from modelgrad.models.simulation import run_on
 
-# Steps start at this many rows of the log, and go this many deviations either side of the mean input.
+# Steps start at this many rows of the log, and go this many deviations from the mean input.
 STARTS, NUDGE = 8, 0.5
 # A response has settled if its last quarter moves it by less than this share of its peak.
 SETTLED = 0.1
@@ -65,8 +65,8 @@ class StepResponses:
 def step_responses(model: Model) -> StepResponses:
     """Half the difference between a step up and a step down, averaged over rows of the log.
 
-    The members are refits, each without one stretch in `2 * members`. They share most of their data,
-    so their spread is widened as in the jackknife.
+    The members are refits, each without one stretch in `2 * members`. They share most of their
+    data, so their spread is widened as in the jackknife.
     """
     signals, scaling, members = model.signals, model.scaling, model.architecture.members
     standard = _standard_responses(model)

@@ -105,7 +105,7 @@ def _spans(
 
 
 def _settling(cell: Cell, reach: int) -> int:
-    """Rows until a cell's step responses, or an integrator's slopes, stay within 5% of their ends."""
+    """Rows until the step responses, or an integrator's slopes, stay within 5% of their ends."""
     size, inputs = len(cell.radians), len(cell.delays)
     arrived = np.repeat(np.eye(inputs + 1, inputs)[:, None] / 2, 2 * reach, 1)
     opening = np.zeros(inputs + 1, int)
@@ -146,7 +146,7 @@ def _learn_outcomes(model: Model, settings: FitSettings, random: Random) -> None
 
 
 def _descended(model: Model, settings: FitSettings, random: Random) -> Model:
-    """Train a cell that is too large for Gauss-Newton steps with Adam, and keep it if that helped."""
+    """Go on with Adam where Gauss-Newton steps cost too much, and keep the result if it helped."""
     fitter = Fitter(model.snapshot(), random, batch=8, rate=2e-3)
     updates = settings.updates or ADAM_UPDATES
     with progress("Fitting the wide cell", updates, "updates") as show:

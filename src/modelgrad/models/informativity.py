@@ -16,9 +16,9 @@ FOLLOWS = 0.1
 def dependent_actions(data: Trajectories, scaling: Scaling) -> list[str]:
     """The actions that move, but only as a fixed rule of the states makes them.
 
-    A controller with a fixed set point is such a rule, and from its log the rig and the controller's
-    inverse cannot be told apart. A smooth test signal is easy to predict too, but from its own past:
-    so the rule must explain even what that past cannot. It is linear in the recent states, their
+    A controller with a fixed set point is such a rule, and its log cannot tell the rig from the
+    controller's inverse. A smooth test signal is easy to predict too, but from its own past, so
+    the rule must explain even what that past cannot. It is linear in the recent states, their
     running sums, the time and the other inputs. It is fitted where the action is off its bounds,
     with a new offset after each, because an integrator stops at a bound.
     """
@@ -69,7 +69,7 @@ def _centred(values: Matrix, groups: Int[np.ndarray, " row"]) -> Matrix:
 
 
 def _left(inputs: Matrix, target: Float[np.ndarray, "row 1"], fitted: int) -> float:
-    """The variance that regression leaves, after `fitted` other numbers were taken from the data."""
+    """The variance that regression leaves, once `fitted` other numbers came from the data."""
     freedom = len(inputs) - inputs.shape[1] - fitted - 1
     if freedom < 5:
         return np.nan

@@ -7,6 +7,7 @@ ones, and is kept only if it predicts better than they do.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -21,7 +22,7 @@ GAIN, AFFINE_CREDIT, INTEGRATOR_CREDIT, SETBACK = 0.03, 0.1, 0.7, 0.2
 PENALTY = 6.0
 STEPS = 15
 # The share of the budget by which each stage ends.
-LINEAR, SCOUTING, PENALTIES, POLISH = 0.15, 0.45, 0.55, 0.85
+LINEAR, SCOUTING, PENALTIES, RESTARTS, POLISH = 0.15, 0.45, 0.55, 0.6, 0.85
 
 Families = Sequence[Sequence[Autoregression]]
 
@@ -41,7 +42,7 @@ def choose_cells(
         narrow = width if bench.log_is_short else width * 2 // 3
         bent = _scouted(bench, orders, narrow, len(linear.cell.radians) + latents[-1])
         if bent.score < linear.score - GAIN:
-            return _polished(bench, bent, members, width)
+            return _polished(bench, _restarted(bench, bent), members, width)
     return _polished(bench, linear, members, 0)
 
 
@@ -63,14 +64,15 @@ def _best(trials: Iterable[Trial]) -> Trial:
     return min(trials, key=lambda trial: trial.score)
 
 
-def _simplest(trials: Iterable[Trial], charge: float = GAIN) -> Trial:
-    """The best, once each hidden number is charged for, and structure that carries over to new
-    inputs is credited. It counts most with an integrator, which adds up every error."""
+def _simplest(
+    trials: Iterable[Trial], charge: float = GAIN, affine: float = AFFINE_CREDIT
+) -> Trial:
+    """The best, once size is charged for, and forms that carry over to new inputs are credited."""
 
     def charged(trial: Trial) -> float:
-        cell, integrators = trial.cell, (trial.cell.reads == 0).sum()
-        affine = cell.is_affine * (INTEGRATOR_CREDIT if integrators else AFFINE_CREDIT)
-        return trial.score + charge * len(cell.reads) - INTEGRATOR_CREDIT * integrators - affine
+        cell = trial.cell
+        credit = INTEGRATOR_CREDIT * (cell.reads == 0).sum() + affine * cell.is_affine
+        return trial.score + charge * len(cell.reads) - credit
 
     return min(trials, key=charged)
 
@@ -129,7 +131,9 @@ def _bent(bench: Bench, start: Trial, width: int, leader: Trial | None) -> Trial
         trials.append(_lengthened(bench, cells, PENALTY))
         if leader and _simplest([leader, trials[0]]) is leader:
             break
-    return _with_best_delays(bench, _simplest(trials), SCOUTING)
+    # An integrator adds up whatever error a new kind of input brings.
+    credit = AFFINE_CREDIT if start.cell.reads.all() else 2 * INTEGRATOR_CREDIT
+    return _with_best_delays(bench, _simplest(trials, affine=credit), SCOUTING)
 
 
 def _starts(bench: Bench, order: Sequence[Trial]) -> list[Trial]:
@@ -191,6 +195,19 @@ def _with_best_penalty(bench: Bench, trial: Trial) -> Trial:
             break
     good = (each for each in trials if each.score <= _best(trials).score + GAIN)
     return max(good, key=lambda each: each.penalty)
+
+
+def _restarted(bench: Bench, trial: Trial) -> Trial:
+    """Draw the hidden layer anew a few times. Each member keeps the best fit to its own rows."""
+    cells = list(trial.cells)
+    plain = _lengthened(bench, [cell.narrowed() for cell in cells], 0.0).cells
+    for _ in range(3):
+        if bench.spent > RESTARTS:
+            break
+        fresh = [cell.widened(trial.cell.width, bench.random) for cell in plain]
+        for member, cell in enumerate(_lengthened(bench, fresh, trial.penalty).cells):
+            cells[member] = min(cells[member], cell, key=partial(bench.seen, member))
+    return bench.judged(cells, trial.penalty)
 
 
 def _polished(bench: Bench, trial: Trial, members: int, width: int) -> Trial:

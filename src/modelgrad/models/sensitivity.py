@@ -60,6 +60,10 @@ class Cell:
         weights = np.concatenate([gain, linear, *layers], axis=None)
         return replace(self, weights=weights, width=width, home=weights)
 
+    def narrowed(self) -> Self:
+        """This cell without its hidden layer."""
+        return replace(self, weights=np.concatenate(self.parts[:2], axis=None), width=0, home=None)
+
     def grown(self, pace: float, random: np.random.Generator) -> Self:
         """This cell with one more hidden number, which follows a random mix of the features at
         this pace, and which nothing reads yet."""
@@ -113,8 +117,8 @@ class Cell:
     ) -> Float[np.ndarray, "run kept state"]:
         """Observe each run from its `opening` row, and predict at these times after the history.
 
-        Time 0 is one step on. `arrived` holds the inputs as they leave their dead times. If `slopes`
-        is given, it receives the derivatives.
+        Time 0 is one step on. `arrived` holds the inputs as they leave their dead times.
+        If `slopes` is given, it receives the derivatives.
         """
         states = np.empty((len(measured), len(times), measured.shape[2]))
         slopes = np.empty((*states.shape, 0)) if slopes is None else slopes

@@ -95,7 +95,7 @@ class Shots:
     def slopes(
         self, cell: Cell
     ) -> Iterator[tuple[slice, Float[np.ndarray, "run kept state weight"]]]:
-        """The errors' derivatives for a few runs at a time, in one buffer that stays in the cache."""
+        """The errors' derivatives a few runs at a time, in one buffer that stays in the cache."""
         at_once = math.ceil(ERRORS_AT_ONCE / self.real[0].size)
         buffer = np.empty((*self.real[:at_once].shape, len(cell.weights)))
         for first in range(0, len(self.real), at_once):

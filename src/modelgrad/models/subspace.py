@@ -59,7 +59,7 @@ def guess_delays(replay: Replay, lags: int) -> tuple[int, ...]:
 
 
 class Autoregression:
-    """An ARX model of the last `lags` rows, and the futures that it predicts from the log's rows."""
+    """An ARX model of the last `lags` rows, and the cells that its predictions imply."""
 
     def __init__(
         self,

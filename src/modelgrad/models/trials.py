@@ -32,7 +32,7 @@ class Spans(NamedTuple):
     # What the observer reads, and the longest dead time that may come before it.
     history: int
     delay: int
-    # The free runs that are trained on, and those that are scored: slow drift shows only in long ones.
+    # The free runs to train on, and the longer ones to score, in which slow drift shows.
     horizon: int
     reach: int
     # How many poles are so slow that the whole log cannot tell them from an integrator.
@@ -44,7 +44,7 @@ class Trial:
     """One structure, fitted for the first few members."""
 
     cells: Sequence[Cell]
-    # The logarithm of the held-out error and the members' disagreement, so a difference of 0.05 is 5%.
+    # The logarithm of the held-out error, with the members' disagreement. 0.05 more is 5% worse.
     score: float
     penalty: float
 
@@ -154,7 +154,7 @@ class Bench:
         return float(np.logaddexp(2 * score, 2 * self._score(1.0 * spread, shots.valid, shots)) / 2)
 
     def _score(self, errors: Errors, counted: Bool[np.ndarray, "run kept"], shots: Shots) -> float:
-        """The logarithm of the error: its mean over the states, and over runs of several lengths."""
+        """The error's logarithm: its mean over the states, and over runs of several lengths."""
         totals = np.einsum("rts,rt->ts", np.nan_to_num(errors**2, nan=1e12), counted)
         reach, counts = self.spans.reach, counted.sum(0)
         lengths = [reach, reach, *(reach / share for share in (4, 16, 64) if reach >= 4 * share)]

@@ -77,7 +77,7 @@ def _flaws(model: Model) -> Iterator[str]:
         if not unit:
             yield f"{name} never moves, so the log cannot tell what it does."
         elif name in twins:
-            yield f"{name} moves only in step with other inputs, so their effects cannot be told apart."
+            yield f"{name} moves only in step with other inputs, which hides what it does."
         elif name in dependent:
             yield (
                 f"{name} has no variation of its own: it follows from the past states, as under a "
@@ -128,7 +128,7 @@ def _experiment(model: Model, covered: dict[str, tuple[float, float]]) -> str:
     )
     return (
         "Log the rig while each action steps on its own, and fit again. This writes such a signal, "
-        f"within bounds that you should check: modelgrad excite --bounds {shlex.quote(bounds)} --out "
-        "signal.csv. If the rig must stay in closed loop, add the signal to the controller's output, "
-        "or move the set point."
+        f"within bounds that you should check: modelgrad excite --bounds {shlex.quote(bounds)} "
+        "--out signal.csv. If the rig must stay in closed loop, add the signal to the "
+        "controller's output, or move the set point."
     )

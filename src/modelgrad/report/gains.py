@@ -31,16 +31,16 @@ def gains(run: Run) -> Section | None:
     plots = [_response(gain, curves[..., place]) for place, gain in sorted(ranked[:MOST_PLOTS])]
     caption = (
         "How each state answers a lasting rise of one unit in an input, around the input's mean. "
-        "Each refit left out other stretches of the log. Check the shapes and the signs against what "
-        "you know of the rig: a low error can hide wrong physics."
+        "Each refit left out other stretches of the log. Check the shapes and the signs against "
+        "what you know of the rig: a low error can hide wrong physics."
     )
     if len(ranked) > MOST_PLOTS:
         caption += f" These are {MOST_PLOTS} of {len(ranked)} pairs."
     header = ("Input", "State", "Steady gain", "Margin", "Range of the refits", "Finding")
     table = Table(header, [_row(gain) for _, gain in sorted(ranked[:MOST_GAINS])])
     text = [
-        f"The rig's response takes about {run.model.settling:,} rows. A gain's margin is two standard "
-        "errors, from the differences between the refits."
+        f"The rig's response takes about {run.model.settling:,} rows. A gain's margin is two "
+        "standard errors, from the differences between the refits."
     ]
     return Section("What each input does", text, [Figure(caption, plots)], table)
 
