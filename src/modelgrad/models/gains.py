@@ -81,9 +81,9 @@ def step_responses(model: Model) -> StepResponses:
             source,
             state,
             *figures[column, place].tolist(),
-            settles=bool(settles[column, place]),
-            matters=bool(abs(value[column, place]) + margin[column, place] > MATTERS),
-            stated=signs.get((column, place), 0),
+            bool(settles[column, place]),
+            bool(abs(value[column, place]) + margin[column, place] > MATTERS),
+            signs.get((column, place), 0),
         )
         for (column, source), (place, state) in _pairs(signals)
     )

@@ -65,7 +65,7 @@ def linearize(
         for _ in range(steps):
             response = (a @ response + b).clip(-1e9, 1e9)
             distance += ((response - response.mean(0))[:, :size] ** 2).sum((1, 2))
-        member = distance.argmin()
+        member = int(distance.argmin())
     units = np.ones(dynamics.carry_size)
     units[:size] = np.where(scaling.states.unit > 0, scaling.states.unit, 1)
     input_gain = np.concatenate([scaling.actions.gain, scaling.disturbances.gain])

@@ -146,7 +146,7 @@ def _starts(bench: Bench, order: Sequence[Trial]) -> list[Trial]:
 
 def _integrating(bench: Bench, trial: Trial, slack: float) -> Trial:
     """Make a linear cell blind to each state's level, where that loses less than `slack`."""
-    for state in np.flatnonzero(trial.cell.reads[: len(trial.cell.radians)]):
+    for state in np.flatnonzero(trial.cell.reads[: len(trial.cell.radians)]).tolist():
         if (trial.cell.reads == 0).sum() < bench.spans.integrators and bench.spent < SCOUTING:
             blind = _lengthened(bench, [cell.integrating(state) for cell in trial.cells], 0.0)
             trial = blind if blind.score < trial.score + slack else trial
@@ -182,18 +182,21 @@ def _with_best_delays(bench: Bench, trial: Trial, until: float) -> Trial:
 
 
 def _with_best_penalty(bench: Bench, trial: Trial) -> Trial:
-    """The highest penalty that predicts about as well as any. Lower ones are tried first."""
-    trials = [trial]
+    """The highest penalty that predicts about as well as any. Lower ones are tried first.
+
+    An integrator adds up the error of every needless bend, so smoothness may cost it more.
+    """
+    trials, slack = [trial], GAIN if trial.cell.reads.all() else INTEGRATOR_CREDIT / 2
     for factor in (1 / 5, 5):
         path = [trial]
         while len(path) < 4 and bench.spent < PENALTIES:
             path.append(bench.trial(path[-1].cells, STEPS, path[-1].penalty * factor))
-            if _best(path).score < min(each.score for each in path[-2:]) - GAIN:
+            if _best(path).score < min(each.score for each in path[-2:]) - slack:
                 break
         trials += path
-        if _best(path).score < trial.score - 2 * GAIN:
+        if _best(path).score < trial.score - 2 * slack:
             break
-    good = (each for each in trials if each.score <= _best(trials).score + GAIN)
+    good = (each for each in trials if each.score <= _best(trials).score + slack)
     return max(good, key=lambda each: each.penalty)
 
 

@@ -112,7 +112,8 @@ def _doubts(model: Model, responses: StepResponses) -> Iterator[str]:
 
 
 def _covered(model: Model) -> dict[str, tuple[float, float]]:
-    data, covered = model.data, {}
+    data = model.data
+    covered: dict[str, tuple[float, float]] = {}
     for role in ("states", "actions", "disturbances"):
         columns = getattr(data, role)[data.step_rows if role == "actions" else slice(None)]
         ranges = zip(columns.min(0).tolist(), columns.max(0).tolist(), strict=True)
