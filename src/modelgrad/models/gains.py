@@ -74,19 +74,22 @@ def step_responses(model: Model) -> StepResponses:
     units = per_input[:, None] * scaling.states.unit
     ends, settles = standard[:, -1], _settles(standard.mean(0))
     value, margin = ends.mean(0), 2 * ends.std(0, ddof=1) * np.sqrt(2 * members - 1)
-    figures = np.stack([value, margin, ends.min(0), ends.max(0)], -1) * units[..., None]
-    signs = stated_signs(signals, model.settings.get("signs"))
-    gains = (
-        Gain(
+    signs, gains = stated_signs(signals, model.settings.get("signs")), []
+    for (column, source), (place, state) in _pairs(signals):
+        pair, unit = (column, place), units[column, place]
+        refits = ends[:, column, place] * unit
+        gain = Gain(
             source,
             state,
-            *figures[column, place].tolist(),
-            bool(settles[column, place]),
-            bool(abs(value[column, place]) + margin[column, place] > MATTERS),
-            signs.get((column, place), 0),
+            value=float(value[pair] * unit),
+            margin=float(margin[pair] * unit),
+            lowest=float(refits.min()),
+            highest=float(refits.max()),
+            settles=bool(settles[pair]),
+            matters=bool(abs(value[pair]) + margin[pair] > MATTERS),
+            stated=signs.get(pair, 0),
         )
-        for (column, source), (place, state) in _pairs(signals)
-    )
+        gains.append(gain)
     return StepResponses(standard * units, tuple(gains))
 
 

@@ -69,14 +69,14 @@ def default_width(signals: Signals) -> int:
 def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: Random) -> Fitter:
     """An untrained model of an environment, ready to learn."""
     states = len(data.signals.states)
-    shape = {
+    shapes: dict[str, dict[str, Any]] = {
         "mlp": {},
         "rnn": {"history": 4, "latent": 8, "horizon": 6},
         "open-loop": {"latent": states + 8, "horizon": min(int(data.lengths.max()) - 1, 50)},
-    }[kind]
+    }
     width = settings.width or default_width(data.signals)
     stretch = min(data.steps // 2, 25 if data.steps < 2000 else 50)
-    architecture = Architecture(kind, settings.members, width, stretch, **shape)
+    architecture = Architecture(kind, settings.members, width, stretch, **shapes[kind])
     return Fitter(Model(data, architecture, random.weights), random)
 
 

@@ -95,16 +95,14 @@ def _doubts(model: Model, responses: StepResponses) -> Iterator[str]:
         advice = f" If you know its sign, state it: signs={{{gain.name!r}: 1}} or -1."
         yield (
             f"The gain from {gain.source} to {gain.state} is uncertain: {gain.value:.2g} ± "
-            f"{gain.margin:.2g} across refits."
-            + advice
-            * (gain.margin > abs(gain.value) and not gain.stated)
+            f"{gain.margin:.2g} across refits." + advice * (not gain.stated)
         )
     if len(uncertain) > MOST_NAMED:
         yield f"So are {len(uncertain) - MOST_NAMED} more gains."
     for name, unit in zip(signals.states, model.scaling.states.unit, strict=True):
         if not unit:
             yield f"{name} never moves, so the model takes it for a constant."
-    if steps < FEWEST_SETTLINGS * model.settling and all(g.settles for g in responses.gains):
+    if steps < FEWEST_SETTLINGS * model.settling and any(g.settles for g in responses.gains):
         yield (
             f"The log has {steps:,} steps and the rig takes about {model.settling:,} to settle, so "
             "its steady gains are extrapolated. A longer log would pin them down."
