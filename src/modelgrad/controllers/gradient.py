@@ -1,27 +1,29 @@
 """The model gradient: back-propagate imagined returns into the policy."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from modelgrad.compute.capture import Captured
+from modelgrad.compute.capture import Captured, concurrently
 from modelgrad.compute.network import frozen
 from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
-from modelgrad.controllers.returns import lambda_returns, rewards_to_go, survival, total_reward
-from modelgrad.controllers.world import Column, Scene, World, imagine
+from modelgrad.controllers.returns import lambda_returns, payments, rewards_to_go, survival
+from modelgrad.controllers.world import Column, Rollout, Scene, World, imagine
 
 TRACE = 0.95
 # The critic's rate, as a multiple of the policy's.
 CRITIC_HASTE = 5.0
-# A round that ends this far below its start, in typical rewards a step, has diverged.
-COLLAPSE = 1.0
+# After a round, the old and the new policy play the same few batches. The round is undone if the
+# new one's return is lower by more than this many typical rewards, and by more than chance.
+TRIALS, SETBACK = 4, 0.25
 # The slope through a discrete action is only a guess, so this share of the gradient comes from the
 # score function, which is noisy but right. Through discrete states, all of it does.
 SCORE_SHARE = 0.2
@@ -36,7 +38,7 @@ class Recipe:
     rows: int = 32
     rate: float = 3e-3
     # The weight of the head's entropy, in typical rewards.
-    entropy: float = 0.03
+    entropy: float = 0.022
     # Whether the policy acts at random in imagination.
     explore: bool = True
 
@@ -57,29 +59,42 @@ class Gradient:
         self.critic_error: float | None = None
 
     def learn(self, updates: int, show: Callable[..., None] | None = None) -> None:
-        """One round with a falling rate. If it diverges, the policy is put back as it was."""
-        recipe, policy, random = self.recipe, self.policy, self.random
+        """One round with a falling rate. If it made the policy worse, it is undone."""
         update = self._updates.setdefault(self.world.form, Captured(self._ascend))
-        members = self.world.model.architecture.members
-        rows = math.ceil(recipe.rows / members) * members
-        scenes = self.world.scenes(updates, rows, recipe.horizon, policy.history, random)
-        before, first, done = self._optimizer.weights.clone(), math.nan, 0
+        before, done = self._optimizer.weights.clone(), 0
+        batches = self._batches(updates + TRIALS)
+        rates = schedule(self.recipe.rate, updates, self.random.device)
         with frozen(self.world.model):
-            for rates in schedule(recipe.rate, updates, random.device).split(UPDATES_PER_POINT):
-                totals = torch.zeros(2, device=random.device)
-                noises = random.normal(len(rates), recipe.horizon, rows, policy.head.size)
-                for rate, noise, scene in zip(rates, noises, scenes, strict=False):
-                    figures, rewards = update(*scene, noise, rate)
+            for stage in rates.split(UPDATES_PER_POINT):
+                totals = torch.zeros(3, device=self.random.device)
+                for rate, batch in zip(stage, batches, strict=False):
+                    figures, rewards = update(*batch, rate)
                     totals += figures
-                    first = figures[0].item() if math.isnan(first) else first
                 if self.critic:
                     self.critic.allow(torch.cat([rewards.flatten(), self.world.forfeit[None]]))
-                reward, critic_error = (totals / len(rates)).tolist()
-                done += len(rates)
+                _, reward, critic_error = (totals / len(stage)).tolist()
+                done += len(stage)
                 if show and math.isfinite(reward):
                     show(done, imagined_reward=reward)
+            self._undo_if_worse(update, list(batches), before)
         self.critic_error = critic_error if self.critic and math.isfinite(critic_error) else None
-        if reward < first - COLLAPSE * (1 + abs(first)):
+
+    def _batches(self, count: int) -> Iterator[tuple[Tensor, ...]]:
+        horizon, members = self.recipe.horizon, self.world.model.architecture.members
+        rows = math.ceil(self.recipe.rows / members) * members
+        for scene in self.world.scenes(count, rows, horizon, self.policy.history, self.random):
+            yield *scene, self.random.normal(horizon, rows, self.policy.head.size)
+
+    def _undo_if_worse(
+        self, update: Captured, trials: list[tuple[Tensor, ...]], before: Float[Tensor, " weight"]
+    ) -> None:
+        """An update at the rate 0 only measures."""
+        after, returns = self._optimizer.weights.clone(), []
+        for weights in (before, after):
+            self._optimizer.weights.copy_(weights)
+            returns.append([update(*each, after.new_zeros(()))[0][0].item() for each in trials])
+        gains = np.diff(np.nan_to_num(returns, nan=-1e30), axis=0)
+        if gains.mean() < -max(SETBACK, gains.std()):
             self._optimizer.restore(before)
 
     def _ascend(
@@ -88,41 +103,62 @@ class Gradient:
         script: Float[Tensor, "time row cue"],
         noise: Float[Tensor, "time row action"],
         rate: Float[Tensor, ""],
-    ) -> tuple[Float[Tensor, "2"], Column]:
-        """One update. Gives the mean reward of a step with the critic's error, and the rewards."""
-        world, head, critic, scene = self.world, self.policy.head, self.critic, Scene(past, script)
+    ) -> tuple[Float[Tensor, "3"], Column]:
+        """One update. Gives the mean return and reward with the critic's error, and each reward."""
+        world, critic, scene = self.world, self.critic, Scene(past, script)
         rollout = imagine(world, self.policy, scene, noise if self.recipe.explore else None)
-        rewards, continues = world.score(rollout, scene)
-        reached = survival(continues.detach())
-        if critic:
-            earned, discounts = world.discounted(rewards, continues, critic.discount)
-            values = critic(rollout.carries[1:])
-            returns = lambda_returns(earned, discounts, values, TRACE)
-            objective = returns[0].mean()
-        else:
-            objective = total_reward(rewards, continues, world.forfeit).mean()
-
-        if self.recipe.explore:
-            if head.discrete:
-                if critic:
-                    advantages = returns - critic(rollout.carries[:-1])
-                else:
-                    advantages = _advantages(torch.lerp(world.forfeit, rewards, reached))
-                chosen = head.log_probability(rollout.outputs, noise)
-                scored = (reached * advantages.detach() * chosen).sum(0).mean()
-                share = 1.0 if world.model.signals.one_hot_states else SCORE_SHARE
-                objective = (1 - share) * objective + share * scored
-            entropy = (reached * head.entropy(rollout.outputs)).sum(0).mean()
-            objective = objective + self.recipe.entropy * entropy
-        self._optimizer.descend(-objective * (GENTLE if critic else 1), rate)
-
-        error = torch.zeros_like(rate)
-        if critic and self._critic_optimizer:
-            carries, targets = rollout.carries[:-1].detach(), returns.detach()
-            error = critic.learn(
-                self._critic_optimizer, carries, targets, reached, CRITIC_HASTE * rate
+        if critic is None:
+            rewards, continues = world.score(rollout, scene)
+            paid = payments(rewards, continues, world.forfeit)
+            objective = self._explored(
+                paid.sum(0), lambda: _advantages(paid), rollout, noise, survival(continues.detach())
             )
-        return torch.stack([torch.lerp(world.forfeit, rewards, reached).mean(), error]), rewards
+            self._optimizer.descend(-objective, rate)
+            return torch.stack([paid.sum(0).mean(), paid.mean(), 0 * rate]), rewards
+
+        (rewards, continues), values = concurrently(
+            lambda: world.score(rollout, scene), lambda: critic(rollout.carries[1:])
+        )
+        returns = lambda_returns(
+            *world.discounted(rewards, continues, critic.discount), values, TRACE
+        )
+        carries, reached = rollout.carries[:-1].detach(), survival(continues.detach())
+        objective = self._explored(
+            returns[0], lambda: returns - critic(carries), rollout, noise, reached
+        )
+
+        def teach_critic() -> Float[Tensor, "3"]:
+            assert self._critic_optimizer
+            targets, hasty = returns.detach(), CRITIC_HASTE * rate
+            error = critic.learn(self._critic_optimizer, carries, targets, reached, hasty)
+            paid = torch.lerp(world.forfeit, rewards.detach(), reached)
+            return torch.stack([targets[0].mean(), paid.mean(), error])
+
+        _, figures = concurrently(
+            lambda: self._optimizer.descend(-GENTLE * objective, rate), teach_critic
+        )
+        critic.follow()
+        return figures, rewards
+
+    def _explored(
+        self,
+        returns: Float[Tensor, "row 1"],
+        advantages: Callable[[], Column],
+        rollout: Rollout,
+        noise: Float[Tensor, "time row action"],
+        reached: Column,
+    ) -> Float[Tensor, ""]:
+        """The mean return, with the terms that acting at random brings."""
+        head, objective = self.policy.head, returns.mean()
+        if not self.recipe.explore:
+            return objective
+        if head.discrete:
+            chosen = head.log_probability(rollout.outputs, noise)
+            scored = (reached * advantages().detach() * chosen).sum(0).mean()
+            share = 1.0 if self.world.model.signals.one_hot_states else SCORE_SHARE
+            objective = (1 - share) * objective + share * scored
+        entropy = (reached * head.entropy(rollout.outputs)).sum(0).mean()
+        return objective + self.recipe.entropy * entropy
 
 
 def _advantages(rewards: Column) -> Column:

@@ -10,7 +10,7 @@ from modelgrad.data.replay import Replay
 from modelgrad.models.model import Model
 
 # The added chance of an end in each step, at one deviation from the middle of the data.
-HAZARD = 0.01
+HAZARD = 0.006
 # Rewards this many deviations up are a goal, if all others lie within the second of each other.
 RARE, FLAT = 3.0, 0.3
 # The strength of the pull to a goal, and the variance assumed of a goal that was seen only once.

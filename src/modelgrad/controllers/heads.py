@@ -46,7 +46,7 @@ class BoxHead(nn.Module):
         The price turns steep where tanh saturates, since from there no other gradient leads back.
         """
         mean, log_spread = self._gaussian(outputs)
-        flattened = 0.05 * mean.square() + (mean.abs() - 2).relu().square()
+        flattened = 0.05 * mean.square() + 5 * (mean.abs() - 1.75).relu().square()
         return (log_spread - flattened).sum(-1, True)
 
     def _gaussian(self, outputs: Outputs) -> tuple[Action, Action]:
@@ -78,8 +78,11 @@ class ChoiceHead(nn.Module):
         return (self.choices.sample(chances.detach(), noise) * chances.log()).sum(-1, True)
 
     def entropy(self, outputs: Outputs) -> Column:
-        """The mean log-probability of the options: unlike the entropy, it revives a dead one."""
-        return self._chances(outputs).log().mean(-1, True)
+        """The mean log-probability of the options: unlike the entropy, it revives a dead one.
+
+        It weighs more than a Gaussian's, since a sure choice passes on no gradient at all.
+        """
+        return 4 * self._chances(outputs).log().mean(-1, True)
 
     def _chances(self, outputs: Outputs) -> Action:
         return self.choices.normalize(outputs.clamp(-30, 30).exp())

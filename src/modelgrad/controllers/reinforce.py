@@ -10,7 +10,7 @@ from modelgrad.compute.capture import Captured
 from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Policy
-from modelgrad.controllers.returns import rewards_to_go, survival
+from modelgrad.controllers.returns import payments, rewards_to_go
 from modelgrad.controllers.world import Scene, World, imagine
 
 RATE = 1e-2
@@ -65,9 +65,7 @@ class ImaginedReinforce:
         scene = Scene(past, script)
         rollout = imagine(self.world, self.policy, scene, noise, through_model=False)
         with torch.no_grad():
-            rewards, continues = self.world.score(rollout, scene)
-            reached = survival(continues)
-            rewards = torch.lerp(self.world.forfeit, rewards, reached)
+            rewards = payments(*self.world.score(rollout, scene), self.world.forfeit)
         chosen = self.policy.head.log_probability(rollout.outputs, noise)
         grouped = (each.view(self.horizon, -1, GROUP) for each in (chosen, rewards))
         self._optimizer.descend(-surrogate(*grouped, self.baseline), rate)

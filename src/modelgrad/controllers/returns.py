@@ -29,6 +29,10 @@ def survival(continues: Series) -> Series:
     return torch.stack(reached)
 
 
+def payments(rewards: Series, continues: Series, forfeit: Tensor) -> Series:
+    """What each step is expected to pay: its reward if it is reached, and otherwise `forfeit`."""
+    return torch.lerp(forfeit, rewards, survival(continues))
+
+
 def total_reward(rewards: Series, continues: Series, forfeit: Tensor) -> Float[Tensor, "*row"]:
-    """The expected sum of rewards, where each step after the end pays `forfeit`."""
-    return torch.lerp(forfeit, rewards, survival(continues)).sum(0)
+    return payments(rewards, continues, forfeit).sum(0)

@@ -125,8 +125,7 @@ def imagine(
     through_model: bool = True,
 ) -> Rollout:
     """Let the policy act in the model. Gradients pass from step to step if `through_model`."""
-    with torch.no_grad():
-        carry, observation, memory = world.start(policy, scene)
+    carry, observation, memory = world.start(policy, scene)
     carries, observations, actions, outputs = [carry], [observation], [], []
     for time, cue in enumerate(scene.script):
         action, memory, output = policy(observation, memory, None if noise is None else noise[time])

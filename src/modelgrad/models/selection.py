@@ -80,9 +80,9 @@ def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: R
     return Fitter(Model(data, architecture, random.weights), random)
 
 
-def may_hide_state(plain: Model, leniency: float = 1.0) -> bool:
+def may_hide_state(plain: Model) -> bool:
     """Whether a feed-forward model leaves more of some state unexplained than scant data would."""
-    return bool(_unexplained(plain)[0].max() > _too_much(plain) / leniency)
+    return bool(_unexplained(plain)[0].max() > _too_much(plain))
 
 
 def history_helps(plain: Model, recurrent: Model) -> bool:

@@ -19,6 +19,7 @@ STEPS_AHEAD = 10
 # Raised this often in a step, a false end cuts most rollouts of an episode short.
 FALSE_ENDS = 0.02
 FEWEST_ENDS = 10
+CRITIC_MISS = 0.5
 
 
 class Finding(NamedTuple):
@@ -41,7 +42,8 @@ def diagnosis(run: Run) -> Section | None:
     own_objective = run.settings.get("track") or run.settings.get("reward")
     if run.model is None or run.policy is None or run.data.rewards is None or own_objective:
         return None
-    checks = (_states(run), _reward(run, run.model), _ends(run.model), _forecast(run, run.model))
+    model = run.model
+    checks = (_states(run), _reward(run, model), _ends(model), _critic(run), _forecast(run, model))
     findings = [finding for finding in checks if finding]
     text = [finding.remedy for finding in findings if finding.sound is False] or [
         "No part of the model was found weak, so look to the controller: train it for longer, "
@@ -111,6 +113,20 @@ def _ends(model: Model) -> Finding | None:
         + (" That is too few ends to judge by." if sound is None else ""),
         "The termination model is weak, so the controller is unsure where an episode ends. It "
         "learns from real ends: take more steps.",
+    )
+
+
+def _critic(run: Run) -> Finding | None:
+    errors = [each["critic_error"] for each in run.records("round") if each.get("critic_error")]
+    if not errors:
+        return None
+    missed = float(np.median(errors[int((1 - LATEST) * len(errors)) :]))
+    return Finding(
+        "Critic",
+        missed <= CRITIC_MISS,
+        f"In the latest rounds it missed {_percent(missed)} of the imagined returns' variance.",
+        "The critic is weak, or the returns are mostly chance, so the controller misjudges what "
+        "comes after a rollout. Imagine a longer horizon, or try wider networks.",
     )
 
 

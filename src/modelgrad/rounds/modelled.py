@@ -124,7 +124,7 @@ class ModelRounds:
             return fitter
 
         if current.kind == "rnn":
-            if not may_hide_state((plain := rival("mlp")).model, leniency=2):
+            if not history_helps((plain := rival("mlp")).model, current):
                 self._adopt(plain)
         elif may_hide_state(current) and history_helps(current, (other := rival("rnn")).model):
             self._adopt(other)

@@ -57,10 +57,7 @@ class RigWorld(World):
         earlier = past.between(-1 - policy.history, -1)
         seen = torch.cat([earlier.states, earlier.disturbances, earlier.states @ self.picker], -1)
         commanded = ((earlier.actions - script.load) / script.gain).clamp(*self.costs.bounds)
-        # At a hand-over the integrator cancels whatever the weights ask for. A gradient that did
-        # not know this would push them on for ever.
-        with torch.enable_grad():
-            memory = policy.recall(seen, commanded, earlier.valid) * script.handed_over
+        memory = policy.recall(seen, commanded, earlier.valid) * script.handed_over
         carry = torch.cat([self.model.dynamics.start(past), commanded[-1], commanded[-1]], -1)
         observation = torch.cat([past.states[-1], past.disturbances[-1], script.set_points], -1)
         return carry, observation, memory
