@@ -74,7 +74,7 @@ def test_episodes_of_one_step(ends):
 
 def test_hidden_state_is_noticed_and_the_policy_remembers():
     env = observed(gymnasium.make(POINT, d=1), lambda state: state[:1], 1)
-    agent = mg.train(env, steps=700)
+    agent = mg.train(env, steps=1300)
     assert agent.model.kind == "rnn"
     assert agent.predict(np.zeros(1))[1] is not None
     seeing = mg.evaluate(mg.train(POINT, steps=200, env_kwargs={"d": 1}))

@@ -40,7 +40,7 @@ _HOMES = {
     "train": "training",
     "write": "data.tables.writing",
 }
-__all__ = ["InputError", "SensorFault", *_HOMES]  # noqa: PLE0604
+__all__ = ["InputError", "SensorFault", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

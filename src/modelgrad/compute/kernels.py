@@ -18,13 +18,14 @@ from modelgrad.compute.simd import LANES, SPAN, fetch_and_add, floats_at, matrix
 CHUNK = 1024
 # A matrix product of this many multiplications is shared between threads, in blocks of rows.
 WORTH_SHARING, PIECE = 2**21, 32
-ZERO, HALF, ONE, TWO = np.float32([0, 0.5, 1, 2])
-LOG2_E, LN_2, EXP_LIMIT = np.float32([1 / math.log(2), math.log(2), 87])
+ZERO, HALF, ONE, TWO = map(np.float32, (0, 0.5, 1, 2))
+LOG2_E, LN_2, EXP_LIMIT = map(np.float32, (1 / math.log(2), math.log(2), 87))
 # The Taylor series of (exp(x) - 1) / x, highest power first.
 EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(7, 0, -1))
 
-compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
-inlined = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
+compiled: Any = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+helper: Any = numba.njit(error_model="numpy", fastmath={"contract"})
+inlined: Any = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
 _wide_tile, _narrow_tile = matrix_tile(4, SPAN), matrix_tile(8, 1)
 
 # For each instruction, the pieces taken and the pieces done. The last row says which one is posted:
@@ -105,7 +106,7 @@ def _work(instruction: Int[np.ndarray, "5 4"]) -> int:
     return instruction[0, 1] * instruction[0, 2] * instruction[0, 3] * instruction[4, 3]
 
 
-@numba.njit
+@helper
 def _take_pieces(instruction: Int[np.ndarray, "5 4"], counters: Int[np.ndarray, " 2"]) -> int:
     """Compute blocks of rows until none is left to take. Returns how many there are in all."""
     rows = instruction[0, 2]
@@ -157,7 +158,7 @@ def _move(instruction: Int[np.ndarray, "5 4"]) -> None:
                     out[i * out_step] += source[i * step]
 
 
-@numba.njit(error_model="numpy")
+@helper
 def _matmul(instruction: Int[np.ndarray, "5 4"], batch: int, first: int, stop: int) -> None:
     # The inner size rides in the bias's column stride, which is otherwise always one float.
     inner, columns, column = instruction[4, 3], instruction[0, 3], 0
@@ -206,7 +207,7 @@ def _silu_slope(x: np.float32) -> np.float32:
     return gate * (ONE + x * (ONE - gate))
 
 
-@numba.njit(error_model="numpy", fastmath={"contract"})
+@helper
 def _map(instruction: Int[np.ndarray, "5 4"]) -> None:
     op, length = instruction[0, 0], instruction[0, 3]
     for start in range(0, length, CHUNK):

@@ -14,7 +14,8 @@ from torch.nn.functional import silu
 class Network(nn.Module):
     """SiLU layers beside a linear path. The rows of the input are split evenly among the members.
 
-    `gain` scales the last layer's first weights, so that a new network is close to its linear path.
+    `gain` scales the last layer's first weights, so that a new network is close to its linear path,
+    and `scale` those of the others.
     With `reach`, the layers see each input level off at that size, so they never extrapolate far.
     If `gated`, the first layer is multiplied by a linear map of the input: products of states and
     actions are the commonest thing in physics, and plain layers need much data to imitate them.
@@ -43,8 +44,9 @@ class Network(nn.Module):
             self.weights.append(drawn(inputs, outputs, scale if hidden else gain))
             self.biases.append(drawn(1, outputs, 0.5 if hidden else 0.0))
         self.linear = nn.Parameter(drawn(sizes[0], sizes[-1], 0.0)) if linear_path else None
-        gate = [torch.full((members, 1, sizes[1]), 0.5), drawn(*sizes[:2], 0.5)] if gated else []
-        self.gate = nn.ParameterList(gate)
+        self.gate = nn.ParameterList()
+        if gated:
+            self.gate += [torch.full((members, 1, sizes[1]), 0.5), drawn(sizes[0], sizes[1], 0.5)]
 
     def forward(self, inputs: Float[Tensor, "*time row input"]) -> Float[Tensor, "*time row out"]:
         *layers, (weight, bias) = zip(
@@ -60,9 +62,8 @@ class Network(nn.Module):
             hidden = silu(torch.baddbmm(layer_bias, hidden, layer_weight))
             if self.gate and layer == 0:
                 hidden = hidden * torch.baddbmm(self.gate[0], seen, self.gate[1])
-        if self.linear is not None:
-            bias = torch.baddbmm(bias, split, self.linear)
-        outputs = torch.baddbmm(bias, hidden, weight)
+        direct = bias if self.linear is None else torch.baddbmm(bias, split, self.linear)
+        outputs = torch.baddbmm(direct, hidden, weight)
         if interleaved:
             outputs = outputs.unflatten(1, (len(inputs), -1)).transpose(0, 1)
         return outputs.reshape(*inputs.shape[:-1], -1)

@@ -91,7 +91,8 @@ class Program:
         out = View(out.buffer, out.offset, shape[-3:], out_strides[-3:])
         source = View(source.buffer, source.offset, shape[-3:], strides[-3:])
         if len(shape) == 3:
-            return self.emit(Instruction(op, [out], [source]))
+            self.emit(Instruction(op, [out], [source]))
+            return
         for index in np.ndindex(shape[:-3]):
             target = out._replace(offset=out.offset + int(np.dot(index, out_strides[:-3])))
             origin = source._replace(offset=source.offset + int(np.dot(index, strides[:-3])))
@@ -113,7 +114,8 @@ class Program:
         if not _gapless(out.shape, out.strides) or any(v.buffer is out.buffer for v in inputs):
             result = self.scratch(out.shape)
             self.map(op, result, inputs)
-            return self.copy(out, result)
+            self.copy(out, result)
+            return
         shape = (1, 1, math.prod(out.shape))
         flat = [View(out.buffer, out.offset, shape, (0, 0, 1))]
         for view in inputs:

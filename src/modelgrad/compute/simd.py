@@ -3,13 +3,14 @@
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 # Floats in one vector register, and how many vectors a tile's row spans without spilling.
 LANES, SPAN = (16, 4) if binding.get_host_cpu_features().get("avx512f") else (8, 2)
 
+# Callers leave out the first argument, which Numba supplies.
+intrinsic: Any = extending.intrinsic
 _FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 

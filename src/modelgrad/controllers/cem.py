@@ -52,7 +52,7 @@ class WeightSearch:
         _assign(self.crowd, self.draws.repeat(self.copies, 1))
 
     def tell(self, scores: Float[Tensor, " candidate"], left: float) -> None:
-        """Refit to the last draw's scores. `left` is the share of the search that is still to come."""
+        """Refit to the last draw's scores. `left` is the share of the search still to come."""
         self.mean, variance = refit(self.draws, scores)
         self.variance = variance + left * EXTRA_SPREAD**2
         _assign(self.policy, self.mean[None])

@@ -44,7 +44,9 @@ class Planner(Policy):
 
     draws: Float[Tensor, "iteration candidate time output"]
 
-    def __init__(self, world: World, guide: Policy, critic: Critic | None, horizon: int | None):
+    def __init__(
+        self, world: World, guide: Policy, critic: Critic | None, horizon: int | None
+    ) -> None:
         super().__init__()
         self.world, self.guide, self.critic, self.head = world, guide, critic, guide.head
         self.horizon = horizon or (HORIZON if critic else 3 * HORIZON)

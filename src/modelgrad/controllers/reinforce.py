@@ -67,6 +67,6 @@ class ImaginedReinforce:
         with torch.no_grad():
             rewards = payments(*self.world.score(rollout, scene), self.world.forfeit)
         chosen = self.policy.head.log_probability(rollout.outputs, noise)
-        grouped = (each.view(self.horizon, -1, GROUP) for each in (chosen, rewards))
-        self._optimizer.descend(-surrogate(*grouped, self.baseline), rate)
+        chosen, rewards = (each.view(self.horizon, -1, GROUP) for each in (chosen, rewards))
+        self._optimizer.descend(-surrogate(chosen, rewards, self.baseline), rate)
         return [rewards.mean()]

@@ -8,7 +8,7 @@ Series = Float[Tensor, "time *row"]
 
 
 def lambda_returns(rewards: Series, discounts: Series, next_values: Series, trace: float) -> Series:
-    """G_t = r_t + d_t ((1 - trace) V_t+1 + trace G_t+1), closed by the last value (Sutton, 1988)."""
+    """G_t = r_t + d_t ((1 - trace) V_t+1 + trace G_t+1), closed by the last V (Sutton, 1988)."""
     immediate = torch.addcmul(rewards, discounts, next_values, value=1 - trace)
     later, returns = next_values[-1], []
     for now, onward in reversed(list(zip(immediate, discounts * trace, strict=True))):

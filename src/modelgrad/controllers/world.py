@@ -10,15 +10,15 @@ from torch import Tensor
 
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Action, Memory, Observation, Policy
-from modelgrad.data.replay import Replay, Window
+from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import Carry
 from modelgrad.models.model import Model
 
 Column = Float[Tensor, "time row 1"]
 Cue = Float[Tensor, "row cue"]
 
-# Imagined states are fenced in this share of their range beyond the data, where nothing is known and
-# a runaway's gradient would drown the rest of its batch.
+# Imagined states are fenced in this share of their range beyond the data, where nothing is known
+# and a runaway's gradient would drown the rest of its batch.
 LEEWAY, FARTHEST_HIDDEN = 0.5, 100.0
 
 

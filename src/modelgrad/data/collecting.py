@@ -94,11 +94,11 @@ class Collector:
         env, episode = self.envs[copy], self.running[copy]
         if isinstance(env.action_space, gymnasium.spaces.Box):
             action = np.asarray(action)  # a row of scalar actions is no array until now
-        observation, reward, terminated, truncated, _ = env.step(action)
-        episode.state, reward = self._checked(observation), np.asarray(reward, float)
-        if reward.size != 1 or not math.isfinite(reward := reward.item()):
+        observation, given, terminated, truncated, _ = env.step(action)
+        episode.state, numbers = self._checked(observation), np.asarray(given, float)
+        if numbers.size != 1 or not math.isfinite(reward := numbers.item()):
             raise InputError(
-                f"The environment gave the reward {reward} at step {self.journal.steps + 1}. "
+                f"The environment gave the reward {given} at step {self.journal.steps + 1}. "
                 "A reward must be one finite number."
             )
         self.journal.step(episode.number, flat, reward, episode.state, bool(terminated))

@@ -45,7 +45,8 @@ class Window(NamedTuple):
         valid: Float[Tensor, "time row 1"],
     ) -> "Window":
         """A window of rows that come from outside the data."""
-        return cls(states, actions, disturbances, *[torch.zeros_like(valid)] * 3, valid)
+        unknown = torch.zeros_like(valid)
+        return cls(states, actions, disturbances, unknown, unknown, unknown, valid)
 
 
 class Replay:

@@ -50,7 +50,7 @@ def check_spaces(observation_space: Space, action_space: Space) -> None:
 
 
 def _is_image(box: spaces.Box) -> bool:
-    return len(box.shape) >= 2 and np.prod(box.shape) >= 256 and sorted(box.shape)[-2] >= 16
+    return len(box.shape) >= 2 and spaces.flatdim(box) >= 256 and sorted(box.shape)[-2] >= 16
 
 
 def _leaves(space: Space) -> Iterator[Space]:

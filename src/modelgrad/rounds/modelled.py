@@ -22,7 +22,8 @@ from modelgrad.settings import TrainSettings
 GROWTH, SHORTEST, LONGEST = 0.15, 50, 400
 # Updates in the shortest round. Longer rounds get more, but fewer for each step.
 MODEL_UPDATES, POLICY_UPDATES, EFFORT = 300, 150, 0.5
-FIRST_HISTORY_CHECK = 150
+# When the kind of model is first questioned, and by what factor the data grows until the next time.
+FIRST_CHECK, CHECK_GROWTH = 150.0, 1.6
 
 
 class Pupil:
@@ -49,7 +50,7 @@ class ModelRounds:
     ) -> None:
         self.collector, self.settings, self.random = collector, settings, random
         self._at_random = RandomActor(collector.envs[0].action_space, random.numpy, True)
-        self._latest, self._next_check, self._curious_turn = earlier, FIRST_HISTORY_CHECK, False
+        self._latest, self._next_check, self._curious_turn = earlier, FIRST_CHECK, False
         if earlier and earlier.model:
             self._adopt(Fitter(earlier.model.snapshot(), random))
             self.pupil.policy.load_state_dict(earlier.policy.state_dict())
@@ -112,11 +113,11 @@ class ModelRounds:
         return actor
 
     def _reconsider_kind(self, updates: int) -> None:
-        """Whenever the data has grown by much, ask anew whether the observation hides a state."""
+        """Now and then, ask anew whether the observation hides a state."""
         current = self.fitter.model
         if self.settings.kind != "auto" or current.data.steps < self._next_check:
             return
-        self._next_check = 1.6 * current.data.steps
+        self._next_check = CHECK_GROWTH * current.data.steps
 
         def rival(kind: str) -> Fitter:
             fitter = new_fitter(current.data, kind, self.settings, self.random)
