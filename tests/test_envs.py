@@ -13,6 +13,7 @@ from made_up import Noise, Slider
 from tasks import Treadmill, observed
 
 import modelgrad as mg
+from modelgrad.data.scaling import Scale
 from modelgrad.envs import spaces as flat
 
 POINT = "modelgrad/PointMass-v0"
@@ -147,3 +148,24 @@ BOX = spaces.Box(-1, 1, (1,))
 def test_bad_input_names_its_cause(env, options, message):
     with pytest.raises(mg.InputError, match=message):
         mg.train(env, **{"steps": 50, **options})
+
+
+def test_a_constant_column_stays_constant_however_long_the_data():
+    assert Scale.of(np.full((1_000_000, 2), 0.1)).unit.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "other", [Noise(spaces.Box(0, 1, (3,)), spaces.Discrete(2)), Noise(BOX, spaces.Box(0, 1, (2,)))]
+)
+def test_evaluate_refuses_an_environment_with_other_spaces(other):
+    agent = mg.train(Noise(BOX, spaces.Discrete(2)), method="cem", steps=20)
+    with pytest.raises(mg.InputError, match=r"reads 1 numbers \(s0\) and gives Discrete\(2\)"):
+        mg.evaluate(agent, other)
+
+
+def test_a_regulator_is_tested_in_an_environment_that_gives_its_set_point():
+    agent = mg.control(
+        mg.fit(mg.collect(Slider(), steps=200), updates=300), track=["s0"], updates=5
+    )
+    result = mg.evaluate(agent, observed(Slider(), lambda x: np.r_[x, 0.3], 2), episodes=2)
+    np.testing.assert_allclose(result.data.states[result.data.last_rows, 0], 0.3, atol=0.05)

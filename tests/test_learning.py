@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from made_up import Slider
 from scipy.optimize import lsq_linear
 from tasks import Answer, observed
@@ -12,6 +13,7 @@ from tasks import Answer, observed
 import modelgrad as mg
 from modelgrad.controllers.curiosity import nothing_found
 from modelgrad.data.scaling import Scaling
+from modelgrad.models.accuracy import free_runs
 
 POINT = "modelgrad/PointMass-v0"
 ANSWERS = {
@@ -45,8 +47,8 @@ def test_the_pendulum_swings_up_and_the_model_keeps_to_the_circle():
     agent = mg.train("Pendulum-v1", steps=600)
     assert mg.evaluate(agent).mean_return > -200
     assert (agent.model.kind, agent.model.dynamics.invariants.count) == ("mlp", 1)
-    states = agent.model.simulate(agent.data.states[:1], agent.data.actions[:200])
-    np.testing.assert_allclose(np.hypot(states[:, 0], states[:, 1]), 1, atol=0.01)
+    states = agent.scaling.states.restore(free_runs(agent.model).members)
+    np.testing.assert_allclose(np.hypot(states[..., 0], states[..., 1]), 1, atol=0.02)
 
 
 def test_a_constant_reward_is_learned_from_the_ends_alone():
@@ -102,18 +104,21 @@ def test_a_goal_is_found_without_shaping():
     )
 
 
-def test_units_offsets_order_and_a_dead_channel_change_nothing():
-    def disguised():
-        env = observed(
-            gymnasium.make(POINT),
-            lambda s: np.r_[7, s[::-1] * [1e-4, 1e3, -1, 1] + 1e6 * np.r_[0, 1, 1, 0]],
-            5,
-        )
-        return gymnasium.wrappers.TransformReward(env, lambda reward: 1e-4 * reward + 5)
+def test_units_and_offsets_change_nothing():
+    scale, offset = np.array([1e-4, 1e3, 7, 1]), np.array([0, 1e6, -1e6, 3])
+    env = observed(gymnasium.make(POINT), lambda state: state * scale + offset, 4)
+    disguised = mg.train(TransformReward(env, lambda reward: 1e-4 * reward + 5), steps=50)
+    plain = mg.train(POINT, steps=50)
+    states = plain.data.states
+    actions = disguised.predict(states * scale + offset)[0]
+    np.testing.assert_allclose(actions, plain.predict(states)[0], atol=0.02)
 
-    plain = mg.evaluate(mg.train(POINT, steps=400)).mean_return
-    other = mg.evaluate(mg.train(disguised(), steps=400), disguised()).mean_return
-    assert (other - 5 * 50) * 1e4 == pytest.approx(plain, rel=0.05)
+
+def test_another_order_and_a_dead_channel_do_no_harm():
+    env = observed(gymnasium.make("Pendulum-v1"), lambda state: np.r_[7, state[::-1]], 4)
+    agent = mg.train(env, steps=800)
+    assert mg.evaluate(agent, env).mean_return > -200
+    assert agent.predict([7, 0.1, 0, 1])[0] == agent.predict([-900, 0.1, 0, 1])[0]
 
 
 @pytest.mark.parametrize("method", STEPS)

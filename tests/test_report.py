@@ -240,10 +240,11 @@ def browser():
         yield playwright.chromium.launch(executable_path=executable, args=flags)
 
 
-# Whether a plot has ticks, and a line of data with some extent. Grid lines are thinner.
+# Whether a plot has ticks, and dots or a line of data with some extent. Grid lines are thinner.
 IS_DRAWN = """svg => svg.getBoundingClientRect().width > 250 && svg.querySelector('text') !== null
-    && [...svg.querySelectorAll('path[clip-path]')].some(path =>
-        path.getBBox().width > 0 && parseFloat(getComputedStyle(path).strokeWidth) > 0.9)"""
+    && (svg.querySelectorAll('g[clip-path] > use').length > 10
+        || [...svg.querySelectorAll('path[clip-path]')].some(path =>
+            path.getBBox().width > 0 && parseFloat(getComputedStyle(path).strokeWidth) > 0.9))"""
 
 
 @pytest.mark.parametrize(("name", "texts"), [("point_mass", ()), ("log", (*NAMES, NOTE))])

@@ -16,6 +16,7 @@ from modelgrad.data.journal import Journal
 from modelgrad.data.replay import Replay
 from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.envs.interface import Environment, Interface, opened
+from modelgrad.envs.spaces import choice_sizes
 from modelgrad.errors import InputError
 from modelgrad.progress import progress
 from modelgrad.settings import EvaluateSettings
@@ -82,7 +83,8 @@ def test_record(agent: Agent, result: Evaluation) -> dict[str, Any]:
     """A line for the agent's metrics: each real return, and the model's forecast of it."""
     data = result.data
     record = {"stage": "test", "real": result.returns.tolist()}
-    if agent.model and agent.model.data.rewards is not None:
+    own = agent.data.signals
+    if agent.model and own.interface and agent.policy.input_names(own) == own.states:
         replay = Replay(data, agent.model.scaling, np.full(len(data.states), -1))
         steps = int(data.lengths.max()) - 1
         forecast = imagined_returns(
@@ -111,9 +113,13 @@ def _environment(
 
 def _check_fit(agent: Agent, given: Interface) -> None:
     own, theirs = agent.data.signals, Signals.of(given)
-    sizes = [(len(each.states), len(each.actions)) for each in (own, theirs)]
-    if sizes[0] != sizes[1]:
+    inputs = agent.policy.input_names(own)
+    choices = choice_sizes(own.interface.action_space) if own.interface else []
+    needed = len(inputs), len(own.actions), choices
+    if needed != (len(theirs.states), len(theirs.actions), choice_sizes(given.action_space)):
+        acts = own.interface.action_space if own.interface else ", ".join(own.actions)
         raise InputError(
-            f"The agent reads {sizes[0][0]} numbers and gives {sizes[0][1]}, but this environment "
-            f"has the spaces {given.observation_space} and {given.action_space}."
+            f"The agent reads {len(inputs)} numbers ({', '.join(inputs[:20])}) and gives {acts}, "
+            f"but this environment has the spaces {given.observation_space} and "
+            f"{given.action_space}."
         )

@@ -25,8 +25,9 @@ class Scale:
 
     @classmethod
     def of(cls, values: Float[np.ndarray, "row column"]) -> Self:
-        centre, unit = values.mean(0), values.std(0)
-        return cls(centre, np.where(unit > 1e-12 * np.abs(centre), unit, 0.0))
+        centre = values.mean(0)
+        moves = np.ptp(values, axis=0) > 1e-12 * np.abs(centre)
+        return cls(centre, np.where(moves, values.std(0), 0.0))
 
     @classmethod
     def between(cls, low: Float[np.ndarray, " column"], high: Float[np.ndarray, " column"]) -> Self:

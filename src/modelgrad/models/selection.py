@@ -19,6 +19,9 @@ from modelgrad.settings import FitSettings, ModelSettings
 FEWEST_STEPS = 20
 # History is tried if this share of some state's change goes unexplained, plus SCANT over the steps.
 UNEXPLAINED, SCANT = 0.02, 20.0
+# With plenty of data, history also polishes what is merely hard, such as contacts. That is not
+# worth a slower model and, in `train`, a policy that starts anew.
+PLENTY, UNEXPLAINED_IN_PLENTY = 3000, 0.15
 
 
 def fit(data: Trajectories, **options: Any) -> Model:
@@ -93,7 +96,8 @@ def history_helps(plain: Model, recurrent: Model) -> bool:
 
 
 def _too_much(plain: Model) -> float:
-    return UNEXPLAINED + SCANT / plain.data.steps
+    steps = plain.data.steps
+    return UNEXPLAINED + SCANT / steps if steps < PLENTY else UNEXPLAINED_IN_PLENTY
 
 
 def _unexplained(model: Model) -> tuple[Float[np.ndarray, " state"], int]:

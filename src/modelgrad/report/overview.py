@@ -33,7 +33,9 @@ def verdict(run: Run) -> Section:
     if rounds := run.records("round", "seconds"):
         facts["Training time"] = f"{number(sum(each['seconds'] for each in rounds))} s"
     if run.model is None:
-        reason = "This controller was learned on the real environment alone, with no model to judge."
+        reason = (
+            "This controller was learned on the real environment alone, with no model to judge."
+        )
         return Section("Summary", [reason], facts=facts)
     trust = run.trust
     facts = {"Steps it holds for": f"{trust.holds_for} of {trust.tried_for}", **facts}
