@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,8 +9,6 @@ from torch import Tensor
 from modelgrad.compute.program import Program
 from modelgrad.compute.recorder import Recorder, Unrecordable
 
-A = TypeVar("A")
-B = TypeVar("B")
 Function = Callable[..., Sequence[Tensor]]
 
 
@@ -43,20 +40,6 @@ class Captured:
         results, replay = capture(self.function, slots)
         self._replays[shapes] = slots, replay
         return results
-
-
-def concurrently(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
-    """Call two functions, neither of which writes what the other reads. In a CUDA graph their
-    kernels then overlap, and so do those of their gradients."""
-    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-        return first(), second()
-    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        later = second()
-    result = first()
-    main.wait_stream(side)
-    return result, later
 
 
 def record(function: Function, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Program | None]:

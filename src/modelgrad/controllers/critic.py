@@ -60,9 +60,7 @@ class Critic(nn.Module):
         targets = returns / self.unit
         loss = (weights * (self.network(carries) - targets).square()).mean()
         optimizer.descend(loss, rate)
-        return loss.detach() / ((weights * (targets - targets.mean()).square()).mean() + 1e-8)
-
-    @torch.no_grad()
-    def follow(self) -> None:
-        for slow, quick in zip(self.slow.parameters(), self.network.parameters(), strict=True):
-            slow.lerp_(quick, FOLLOW)
+        with torch.no_grad():
+            for slow, quick in zip(self.slow.parameters(), self.network.parameters(), strict=True):
+                slow.lerp_(quick, FOLLOW)
+            return loss / ((weights * (targets - targets.mean()).square()).mean() + 1e-8)

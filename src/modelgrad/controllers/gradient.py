@@ -9,13 +9,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from modelgrad.compute.capture import Captured, concurrently
+from modelgrad.compute.capture import Captured
 from modelgrad.compute.network import frozen
 from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
-from modelgrad.controllers.returns import lambda_returns, payments, rewards_to_go, survival
+from modelgrad.controllers.returns import lambda_returns, rewards_to_go, survival, total_reward
 from modelgrad.controllers.world import Column, Rollout, Scene, World, imagine
 
 TRACE = 0.95
@@ -107,38 +107,26 @@ class Gradient:
         """One update. Gives the mean return and reward with the critic's error, and each reward."""
         world, critic, scene = self.world, self.critic, Scene(past, script)
         rollout = imagine(world, self.policy, scene, noise if self.recipe.explore else None)
-        if critic is None:
-            rewards, continues = world.score(rollout, scene)
-            paid = payments(rewards, continues, world.forfeit)
-            objective = self._explored(
-                paid.sum(0), lambda: _advantages(paid), rollout, noise, survival(continues.detach())
-            )
+        rewards, continues = world.score(rollout, scene)
+        reached = survival(continues.detach())
+        paid = torch.lerp(world.forfeit, rewards, reached)
+        if critic is None or self._critic_optimizer is None:
+            totals = total_reward(rewards, continues, world.forfeit)
+            objective = self._explored(totals, lambda: _advantages(paid), rollout, noise, reached)
             self._optimizer.descend(-objective, rate)
-            return torch.stack([paid.sum(0).mean(), paid.mean(), 0 * rate]), rewards
+            return torch.stack([totals.mean(), paid.mean(), 0 * rate]), rewards
 
-        (rewards, continues), values = concurrently(
-            lambda: world.score(rollout, scene), lambda: critic(rollout.carries[1:])
-        )
-        returns = lambda_returns(
-            *world.discounted(rewards, continues, critic.discount), values, TRACE
-        )
-        carries, reached = rollout.carries[:-1].detach(), survival(continues.detach())
+        values, carries = critic(rollout.carries[1:]), rollout.carries[:-1].detach()
+        earned, discounts = world.discounted(rewards, continues, critic.discount)
+        returns = lambda_returns(earned, discounts, values, TRACE)
         objective = self._explored(
             returns[0], lambda: returns - critic(carries), rollout, noise, reached
         )
-
-        def teach_critic() -> Float[Tensor, "3"]:
-            assert self._critic_optimizer
-            targets, hasty = returns.detach(), CRITIC_HASTE * rate
-            error = critic.learn(self._critic_optimizer, carries, targets, reached, hasty)
-            paid = torch.lerp(world.forfeit, rewards.detach(), reached)
-            return torch.stack([targets[0].mean(), paid.mean(), error])
-
-        _, figures = concurrently(
-            lambda: self._optimizer.descend(-GENTLE * objective, rate), teach_critic
+        self._optimizer.descend(-GENTLE * objective, rate)
+        error = critic.learn(
+            self._critic_optimizer, carries, returns.detach(), reached, CRITIC_HASTE * rate
         )
-        critic.follow()
-        return figures, rewards
+        return torch.stack([returns[0].mean(), paid.mean(), error]), rewards
 
     def _explored(
         self,
