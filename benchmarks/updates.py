@@ -17,7 +17,7 @@ from modelgrad.compute.capture import Captured
 from modelgrad.compute.network import Network
 from modelgrad.compute.runtime import Random, learning
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.gradient import Gradient, Recipe
+from modelgrad.controllers.gradient import TRIALS, Gradient, Recipe
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.world import World
 from modelgrad.data.trajectories import Signals, Trajectories
@@ -44,7 +44,8 @@ def learners(size: str, device: str) -> dict[str, Callable[[int], None]]:
     policy = NetworkPolicy(signals, random.weights, [width, width])
     critic = Critic(random.weights, states, width, 0.99)
     gradient = Gradient(World(model, fitter.replay), policy, critic, Recipe(horizon, rows), random)
-    return {"model": fitter.learn, "policy": gradient.learn}
+    # A round of the policy ends with a few more updates, which only measure.
+    return {"model": fitter.learn, "policy": lambda count: gradient.learn(count - 2 * TRIALS)}
 
 
 def milliseconds(learn: Callable[[int], None], updates: int, threads: int = 1) -> float:
@@ -82,14 +83,14 @@ def main() -> None:
                 learn = learners(size, device)[part]
                 eager = milliseconds(learn, 20)
                 with FlopCounterMode(display=False) as counter:
-                    learn(1)
+                    learn(10)
             replayed = [
                 f"{milliseconds(learners(size, device)[part], updates, threads):.2f}"
                 for threads in ((1, 2) if device == "cpu" else (1,))
             ]
             print(
                 f"{size} {part}: {' and on two threads '.join(replayed)} ms replayed, {eager:.2f} "
-                f"eager, {1e3 * counter.get_total_flops() / peak:.2f} of arithmetic",
+                f"eager, {1e3 * counter.get_total_flops() / 10 / peak:.2f} of arithmetic",
                 flush=True,
             )
 
