@@ -53,7 +53,7 @@ class Gradient:
         self.world, self.recipe, self.random = world, recipe, random
         self.policy, self.critic = policy.to(random.device), critic and critic.to(random.device)
         self._optimizer = Adam(policy.parameters())
-        self._critic_optimizer = critic and Adam(critic.network.parameters())
+        self._critic_optimizer = Adam(critic.network.parameters()) if critic else None
         self._updates: dict[tuple, Captured] = {}
         # The share of the returns' variance that the critic missed at the end of the last round.
         self.critic_error: float | None = None
