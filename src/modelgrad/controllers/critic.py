@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from modelgrad.compute.network import Network
 from modelgrad.compute.optimizer import Adam
-
-Column = Float[Tensor, "time row 1"]
+from modelgrad.models.outcomes import Column
 
 # How far the slow copy moves toward the learning one in each update.
 FOLLOW = 0.1

@@ -13,8 +13,8 @@ from modelgrad.controllers.policy import Action, Memory, Observation, Policy
 from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import Carry
 from modelgrad.models.model import Model
+from modelgrad.models.outcomes import Column
 
-Column = Float[Tensor, "time row 1"]
 Cue = Float[Tensor, "row cue"]
 
 # Imagined states are fenced in this share of their range beyond the data, where nothing is known

@@ -103,8 +103,9 @@ class ModelRounds:
             return self._at_random
         policy = agent.controller
         if exploring:
-            world = CuriousWorld(fitter.model, fitter.replay)
-            self._curious = self._curious or Pupil(world, self.settings, self.random)
+            if self._curious is None:
+                world = CuriousWorld(fitter.model, fitter.replay)
+                self._curious = Pupil(world, self.settings, self.random)
             policy = self._curious.learn(fitter, POLICY_UPDATES)
         actor = PolicyActor(policy, agent.scaling, 1, self.random.numpy, bold=True)
         for episode in self.collector.running.values():
