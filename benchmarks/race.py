@@ -42,7 +42,7 @@ def run_modelgrad(task: Task, seed: int) -> Stopwatch:
     import numpy as np
 
     from modelgrad import train
-    from modelgrad.compute import kernels
+    from modelgrad.compute.replay import kernels
 
     # Load the compiled kernels from the disk, as part of importing.
     kernels.run(np.zeros((0, 5, 4), np.int64), np.zeros((0, 2), np.int64))

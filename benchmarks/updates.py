@@ -17,14 +17,15 @@ from modelgrad.compute.capture import Captured
 from modelgrad.compute.network import Network
 from modelgrad.compute.runtime import Random, learning
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.gradient import TRIALS, Gradient, Recipe
+from modelgrad.controllers.gradient import TESTS, Gradient, Recipe
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.world import World
 from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.envs.interface import Interface
 from modelgrad.models.dynamics import Architecture
+from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.feedforward import FeedForward
 from modelgrad.models.fitting import Fitter
-from modelgrad.models.model import Model
 
 # States, actions, members, hidden layers of the model, width, steps and rows.
 SIZES = {"small": (3, 1, 4, 2, 64, 16, 32), "wide": (17, 6, 8, 3, 256, 5, 256)}
@@ -37,7 +38,8 @@ def learners(size: str, device: str) -> dict[str, Callable[[int], None]]:
     columns = [random.numpy.uniform(-1, 1, (count, n)) for n in (states, actions, 0)]
     rewards, lengths = random.numpy.normal(size=count), np.full(20, 100)
     data = Trajectories(signals, *columns, rewards, lengths, np.full(20, size == "wide"))
-    model = Model(data, Architecture("mlp", members, width, 25), random.weights)
+    dynamics = FeedForward(signals, Architecture("mlp", members, width, 25), random.weights)
+    model = Ensemble(data, dynamics, random.weights)
     sizes = [states + actions, *[width] * layers, 2 * states]
     model.dynamics.network = Network(sizes, random.weights, members, gated=True)
     fitter = Fitter(model, random, batch=rows)
@@ -45,7 +47,7 @@ def learners(size: str, device: str) -> dict[str, Callable[[int], None]]:
     critic = Critic(random.weights, states, width, 0.99)
     gradient = Gradient(World(model, fitter.replay), policy, critic, Recipe(horizon, rows), random)
     # A round of the policy ends with a few more updates, which only measure.
-    return {"model": fitter.learn, "policy": lambda count: gradient.learn(count - 2 * TRIALS)}
+    return {"model": fitter.learn, "policy": lambda count: gradient.learn(count - 2 * TESTS)}
 
 
 def milliseconds(learn: Callable[[int], None], updates: int, threads: int = 1) -> float:

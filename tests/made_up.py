@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 import modelgrad as mg
 from modelgrad.controllers.policy import NetworkPolicy
-from modelgrad.controllers.rig.regulator import Regulator
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.regulation.regulator import Regulator
 
 THREE = spaces.Box(np.float32([-1, 0, 1e5]), np.float32([1, 50, 1e5 + 4]))
 LOPSIDED = spaces.Box(np.float32([0, -3]), np.float32([10, -1]))
@@ -128,6 +128,6 @@ def actions(agent, seen, state=None):
 
 def model_run(model):
     """What the first member predicts of the data's first steps."""
-    window = model.replay().window(np.zeros(model.architecture.members, int), 50, 5)
+    window = model.ensemble.replay().window(np.zeros(model.architecture.members, int), 50, 5)
     with torch.no_grad():
-        return model.dynamics.free_run(window, 50)[:, 0].numpy()
+        return model.ensemble.dynamics.free_run(window, 50)[:, 0].numpy()

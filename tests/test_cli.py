@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import modelgrad as mg
 from modelgrad import settings
-from modelgrad.cli import main
+from modelgrad.cli.commands import main
 from modelgrad.envs.point_mass import PointMass
 
 POINT = "modelgrad/PointMass-v0"

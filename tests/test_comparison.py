@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import modelgrad as mg
-from modelgrad import comparison
-from modelgrad.scores import Comparison, Run, estimate
+from modelgrad.comparison import running as comparison
+from modelgrad.comparison.scores import Comparison, Run, estimate
 from modelgrad.settings import CompareSettings, TrainSettings
 
 POINT = "modelgrad/PointMass-v0"

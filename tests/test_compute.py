@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from modelgrad.compute.capture import Captured, record
 from modelgrad.compute.choices import Choices
-from modelgrad.compute.kernels import Op
 from modelgrad.compute.network import Network
 from modelgrad.compute.optimizer import Adam
+from modelgrad.compute.replay.kernels import Op
 from modelgrad.compute.runtime import learning
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.is_available()"))]

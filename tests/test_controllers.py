@@ -9,17 +9,17 @@ from gymnasium import spaces
 from tasks import Answer, Treadmill
 
 import modelgrad as mg
+from modelgrad.analysis.forecast import imagined_returns
 from modelgrad.compute.optimizer import Adam
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers import cem
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.forecast import imagined_returns
 from modelgrad.controllers.gradient import Gradient, Recipe
 from modelgrad.controllers.heads import BoxHead, ChoiceHead
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.reinforce import surrogate
 from modelgrad.controllers.returns import lambda_returns, total_reward
-from modelgrad.controllers.world import Scene, World, imagine
+from modelgrad.controllers.world import Scenario, World, imagine
 from modelgrad.data.trajectories import Signals
 from modelgrad.envs.interface import Interface
 from modelgrad.models.fitting import Fitter
@@ -49,21 +49,24 @@ def test_no_reward_counts_after_an_imagined_end():
 def test_imagination_goes_on_past_a_time_limit_and_stops_at_an_end(ends, expected):
     model = mg.fit(mg.collect(Treadmill(ends), steps=200), updates=400)
     policy = NetworkPolicy(model.signals, torch.Generator(), [4])
-    imagined = imagined_returns(model, policy, model.replay(), np.array([0]), 12, explore=False)
+    imagined = imagined_returns(
+        model.ensemble, policy, model.ensemble.replay(), np.array([0]), 12, explore=False
+    )
     assert imagined == pytest.approx([expected], abs=0.1)
 
 
 @pytest.mark.parametrize("kind", ["mlp", "rnn", "open-loop"])
 def test_the_rollouts_gradient_matches_finite_differences(data, kind):
-    model, random = mg.fit(data, kind=kind, updates=50).double(), Random(0)
+    model, random = mg.fit(data, kind=kind, updates=50), Random(0)
+    model.ensemble.double()
     policy = NetworkPolicy(model.signals, random.weights, [8], model.architecture.history).double()
-    world = World(model, model.replay())
-    past, script = next(world.scenes(1, 8, 6, policy.history, random))
-    scene, noise = Scene(past.double(), 0 * script.double()), random.normal(6, 8, 2).double()
+    world = World(model.ensemble, model.ensemble.replay())
+    past, inputs = next(world.scenarios(1, 8, 6, policy.history, random))
+    scenario, noise = Scenario(past.double(), 0 * inputs.double()), random.normal(6, 8, 2).double()
 
     def imagined():
-        rollout = imagine(world, policy, scene, noise)
-        return total_reward(*world.score(rollout, scene), world.forfeit).mean()
+        rollout = imagine(world, policy, scenario, noise)
+        return total_reward(*world.score(rollout, scenario), world.forfeit).mean()
 
     for weight in policy.parameters():
         (gradient,) = torch.autograd.grad(imagined(), weight)
@@ -79,9 +82,9 @@ def test_the_rollouts_gradient_matches_finite_differences(data, kind):
 @pytest.mark.parametrize("method", ["gradient", "mpc", "cem", "reinforce"])
 def test_control_leaves_the_model_as_it_was(data, method):
     model = mg.fit(data, updates=50)
-    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    before = {name: weight.clone() for name, weight in model.ensemble.state_dict().items()}
     agent = mg.control(model, method=method, updates=5)
-    torch.testing.assert_close(agent.model.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(agent.model.ensemble.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("baseline", [False, True])
@@ -155,21 +158,21 @@ def test_a_critic_cannot_promise_more_than_the_rewards_allow():
 
 def test_a_model_that_explodes_gives_no_nan_to_the_policy(data):
     model = mg.fit(data, updates=50)
-    model.dynamics.network.linear.data *= 1e6
+    model.ensemble.dynamics.network.linear.data *= 1e6
     agent = mg.control(model, updates=30)
     assert np.isfinite(agent.predict(data.states)[0]).all()
 
 
 def test_a_diverging_fit_is_rolled_back(data):
     model = mg.fit(data, updates=50)
-    before = model.dynamics.network.linear.clone()
-    Fitter(model, Random(0), rate=1e3).learn(30)
-    assert torch.equal(model.dynamics.network.linear, before)
+    before = model.ensemble.dynamics.network.linear.clone()
+    Fitter(model.ensemble, Random(0), model.metrics, rate=1e3).learn(30)
+    assert torch.equal(model.ensemble.dynamics.network.linear, before)
 
 
 def test_a_diverging_policy_is_rolled_back(data):
     agent = mg.control(mg.fit(data, updates=500), critic=False, updates=100)
     before = agent.policy.network.weights[0].clone()
-    world = World(agent.model, agent.model.replay())
+    world = World(agent.model.ensemble, agent.model.ensemble.replay())
     Gradient(world, agent.policy, None, Recipe(50, rate=1e3, explore=False), Random(0)).learn(40)
     assert torch.equal(agent.policy.network.weights[0], before)

@@ -18,7 +18,7 @@ from test_cli import write_log
 
 import modelgrad as mg
 from modelgrad import settings
-from modelgrad.cli import main
+from modelgrad.cli.commands import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

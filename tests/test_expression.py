@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelgrad import InputError
-from modelgrad.controllers.rig.expression import MAX_DEPTH, MAX_LENGTH, parse
+from modelgrad.controllers.expression import MAX_DEPTH, MAX_LENGTH, parse
 
 X, Y = np.array([-2.0, 0.5, 3.0]), np.array([4.0, 1.0, 0.25])
 COLUMNS = {"x": X, "y": Y, "flow (l/min)": Y, "µ": X}

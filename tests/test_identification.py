@@ -4,12 +4,13 @@ import torch
 from logged import closed_loop, lag, log, noise, rmse, steps
 
 import modelgrad as mg
+from modelgrad.analysis.accuracy import reward_pairs
 from modelgrad.data.replay import Replay
-from modelgrad.models.accuracy import reward_pairs
+from modelgrad.identification.sensitivity import Cell
+from modelgrad.identification.shooting import Segments
 from modelgrad.models.dynamics import Architecture
-from modelgrad.models.model import Model
-from modelgrad.models.sensitivity import Cell
-from modelgrad.models.shooting import Shots
+from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.recurrent import Recurrent
 
 QUICK = {"members": 2, "updates": 500}
 
@@ -25,25 +26,26 @@ def test_the_kernel_agrees_with_the_cell_and_with_autograd():
     cell = cell.widened(4, random)
     cell.weights[:] = 0.4 * random.normal(size=len(cell.weights))
     shape = Architecture("rnn", 1, 4, 10, 5, 1, depth=1, delays=delays, turning=[0])
-    model = Model(data, shape, torch.Generator())
-    cell.write(model.dynamics, 0)
+    generator = torch.Generator()
+    model = mg.Model(Ensemble(data, Recurrent(data.signals, shape, generator), generator))
+    cell.write(model.ensemble.dynamics, 0)
     # The first two rows lack some of their history.
     replay, rows = Replay(data, model.scaling, np.zeros(40)), np.array([0, 2, 20])
 
-    shots, window = Shots.at(replay, rows, delays, 3, 6, 6), replay.window(rows, 5, 6)
-    errors = (model.dynamics.free_run(window, 5) - window.states[6:]).transpose(0, 1)
-    np.testing.assert_allclose(shots.errors(cell), errors.detach(), atol=1e-5)
+    segments, window = Segments.at(replay, rows, delays, 3, 6, 6), replay.window(rows, 5, 6)
+    errors = (model.ensemble.dynamics.free_run(window, 5) - window.states[6:]).transpose(0, 1)
+    np.testing.assert_allclose(segments.errors(cell), errors.detach(), atol=1e-5)
 
     mix = random.normal(size=errors.shape)
     (errors * torch.tensor(mix)).sum().backward()
-    dynamics, layers = model.dynamics, model.dynamics.cell
+    dynamics, layers = model.ensemble.dynamics, model.ensemble.dynamics.cell
     expected = [
         dynamics.gain.grad[0],
         torch.cat([dynamics.linear.grad[0], layers.biases[1].grad[0]]).T,
         torch.cat([layers.weights[0].grad[0], layers.biases[0].grad[0]]),
         layers.weights[1].grad[0].T,
     ]
-    ((_, slopes),) = shots.slopes(cell)
+    ((_, slopes),) = segments.slopes(cell)
     gradient = np.einsum("rts,rtsw->w", mix, slopes)
     np.testing.assert_allclose(gradient, np.concatenate(expected, axis=None), atol=2e-4)
 
@@ -54,7 +56,9 @@ def test_dead_time_sensor_noise_and_settling_time_are_found():
     model = mg.fit(data, **QUICK)
     assert model.kind == "rnn"
     assert model.architecture.delays == [12]
-    assert model.dynamics.noise * model.scaling.states.unit[0] == pytest.approx(0.03, rel=0.25)
+    assert model.ensemble.dynamics.noise * model.scaling.states.unit[0] == pytest.approx(
+        0.03, rel=0.25
+    )
     assert model.settling == pytest.approx(12 + np.log(0.05) / np.log(0.8), abs=3)
     other = steps(300, 1)
     assert rmse(model.simulate(lag(other, delay=12)[:30], other), lag(other, delay=12)) < 0.015
@@ -144,5 +148,5 @@ def test_a_reward_column_is_learned_too(tmp_path):
     inputs = steps(300, 0)
     np.savez(tmp_path / "log.npz", y=lag(inputs), u=inputs, r=-(lag(inputs) ** 2))
     data = mg.read(tmp_path / "log.npz", states="y", actions="u", reward="r")
-    real, predicted = reward_pairs(mg.fit(data, members=2, updates=300))
+    real, predicted = reward_pairs(mg.fit(data, members=2, updates=300).ensemble)
     assert rmse(predicted, real) < 0.2 * real.std()

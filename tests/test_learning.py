@@ -13,7 +13,7 @@ from tasks import Answer, observed
 import modelgrad as mg
 from modelgrad.controllers.curiosity import nothing_found
 from modelgrad.data.scaling import Scaling
-from modelgrad.models.accuracy import free_runs
+from modelgrad.models.free_run import free_runs
 
 POINT = "modelgrad/PointMass-v0"
 ANSWERS = {
@@ -46,8 +46,8 @@ def test_the_plain_form_comes_close_to_the_exact_optimum(kind, steps):
 def test_the_pendulum_swings_up_and_the_model_keeps_to_the_circle():
     agent = mg.train("Pendulum-v1", steps=600)
     assert mg.evaluate(agent).mean_return > -200
-    assert (agent.model.kind, agent.model.dynamics.invariants.count) == ("mlp", 1)
-    states = agent.scaling.states.restore(free_runs(agent.model).members)
+    assert (agent.model.kind, agent.model.ensemble.dynamics.invariants.count) == ("mlp", 1)
+    states = agent.scaling.states.restore(free_runs(agent.model.ensemble).members)
     np.testing.assert_allclose(np.hypot(states[..., 0], states[..., 1]), 1, atol=0.02)
 
 
@@ -91,7 +91,9 @@ def test_the_noise_is_learned():
 
     model = mg.fit(mg.collect(Shaky(), steps=1500))
     zero = torch.zeros(4, 1)
-    plain, shaken = (model.dynamics.step(zero, zero, zero[:, :0], n)[1] for n in (None, zero + 1))
+    plain, shaken = (
+        model.ensemble.dynamics.step(zero, zero, zero[:, :0], n)[1] for n in (None, zero + 1)
+    )
     noise = (shaken - plain).mean().item() * model.scaling.states.unit[0]
     assert (model.kind, noise) == ("mlp", pytest.approx(0.05, rel=0.2))
 
@@ -144,6 +146,6 @@ def test_the_callback_sees_each_round_and_can_stop():
 
 def test_no_two_members_learn_from_the_same_rows():
     model = mg.fit(mg.collect(POINT, steps=300), updates=10)
-    seen = {tuple(model.holders() != member) for member in range(4)}
+    seen = {tuple(model.ensemble.holders() != member) for member in range(4)}
     assert len(seen) == 4
     assert not any(all(rows) for rows in seen)

@@ -62,7 +62,7 @@ def test_every_kind_simulates_an_environment_and_stays_finite(point_mass, kind):
     states, actions = point_mass.states[:10], point_mass.actions[:10]
     assert rmse(model.simulate(states[:1], actions), states) < 0.1
     assert np.isfinite(model.simulate(states[:3], np.full((500, 2), 1e30))).all()
-    assert model.linearize().B.shape == (model.dynamics.carry_size, 2)
+    assert model.linearize().B.shape == (model.ensemble.dynamics.carry_size, 2)
 
 
 @pytest.mark.parametrize(("kind", "reads_history"), [("open-loop", False), ("rnn", True)])
@@ -71,7 +71,9 @@ def test_open_loop_reads_no_state_but_its_first(point_mass, kind, reads_history)
     window = model.replay().window(np.full(4, 20), 4, 10)
     changed = window.states + 1
     changed[4] = window.states[4]
-    runs = [model.dynamics.free_run(w, 4) for w in (window, window._replace(states=changed))]
+    runs = [
+        model.dynamics.free_run(w, 4) for w in (window, window._replace(states=changed))
+    ]
     assert torch.equal(*runs) != reads_history
 
 
@@ -79,7 +81,7 @@ def test_rows_before_an_episode_do_not_reach_the_carry(point_mass):
     model = new_fitter(point_mass, "rnn", ModelSettings(), Random(0)).model
     past = model.replay().window(np.full(4, 2), 4, 0)
     garbled = past._replace(states=past.states + 9 * (1 - past.valid))
-    assert torch.equal(model.dynamics.start(past), model.dynamics.start(garbled))
+    assert torch.equal(model.dynamics.start(past), model.ensemble.dynamics.start(garbled))
 
 
 def test_linearize_is_in_the_users_units(room):

@@ -11,23 +11,24 @@ import torch
 from gymnasium import spaces
 
 import modelgrad as mg
+from modelgrad.analysis.verdict import judge
 from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.report import drawing, overview, paths, predictions, returns, write_report
-from modelgrad.report.content import MOST_PLOTS, Figure, Mark, Plot, number
-from modelgrad.report.diagnosis import diagnosis
-from modelgrad.report.run import Run
+from modelgrad.report.content import MOST_PLOTS, Figure, Mark, Plot
+from modelgrad.report.overview import diagnosis
+from modelgrad.results import evidence_of
+from modelgrad.wording import number
 
 NAMES = ("</script><b>", r"$\frac$ */", "_x", "温度 =1+1", '" onload="alert(1)')
 NOTE = "<img src=x> was left out."
 
 
 def run_of(agent, metrics=None):
-    metrics = agent.metrics if metrics is None else metrics
-    return Run(agent.data, agent.model, agent.policy, agent.settings, metrics)
+    return evidence_of(agent if metrics is None else replace(agent, metrics=metrics))
 
 
 def write(run, folder):
-    write_report(folder / "report.html", run.data, run.model, run.policy, run.settings, run.metrics)
+    write_report(folder / "report.html", run)
     return (folder / "report.html").read_text(encoding="utf-8")
 
 
@@ -45,7 +46,7 @@ def changed(run, part, value):
     with torch.no_grad():
         for weights in model.get_submodule(part).parameters():
             weights.fill_(value)
-    return replace(run, model=model)
+    return replace(run, model=model, trust=judge(model, None))
 
 
 class Ramp(gymnasium.Env):
@@ -86,12 +87,12 @@ def log():
         signals, states, actions, states[:, :0], None, lengths, lengths < 0, (NOTE,)
     )
     model = mg.fit(data, updates=30)
-    return Run(data, model, None, model.settings, [])
+    return evidence_of(model)
 
 
 def test_a_ramp_is_drawn_in_its_own_units_with_known_baselines():
     model = mg.fit(mg.collect(Ramp(), steps=200), kind="mlp", updates=20)
-    run = Run(model.data, model, None, {}, [])
+    run = evidence_of(model)
 
     real = np.asarray(marks(predictions.trajectories(run).figures[0].plots[0])["Real"].y)
     rises = np.diff(real)
@@ -159,7 +160,7 @@ def test_the_diagnosis_finds_a_termination_model_that_misses_the_ends():
 def test_the_page_opens_with_the_verdict_and_leaves_out_what_does_not_apply(log, tmp_path):
     titles = re.findall(r"<h2>(.*?)</h2>", page := write(log, tmp_path))
     assert titles[0].startswith("How far to trust the model")
-    assert log.model.trust.verdict.capitalize() in titles[0]
+    assert log.trust.verdict.capitalize() in titles[0]
     assert not {"Return", "Paths in the plane", "If the return falls short"} & set(titles)
     assert "Predicted reward" not in page
 
@@ -190,7 +191,7 @@ def test_a_model_that_diverged_has_a_report_that_says_so(point_mass, tmp_path):
 
 def test_many_states_are_capped_and_the_page_says_so():
     model = mg.fit(mg.collect(Ramp(states=300), steps=40), kind="mlp", width=8, updates=1)
-    (figure,) = predictions.trajectories(Run(model.data, model, None, {}, [])).figures
+    (figure,) = predictions.trajectories(evidence_of(model)).figures
     assert len(figure.plots) == MOST_PLOTS
     assert f"{MOST_PLOTS} worst predicted of 300 states" in figure.caption
 

@@ -13,9 +13,9 @@ from made_up import Slider, heater_log
 
 import modelgrad as mg
 from modelgrad.compute.runtime import Random
-from modelgrad.controllers.rig.design import Design
-from modelgrad.controllers.rig.task import read_task
 from modelgrad.controllers.world import imagine
+from modelgrad.regulation.design import Design
+from modelgrad.regulation.task import read_task
 from modelgrad.settings import ControlSettings
 
 SMALL = {"width": 4, "members": 2}
@@ -104,12 +104,14 @@ def test_the_predicted_response_is_the_real_one_and_beats_the_pid(agent):
 
 
 def test_the_gradient_is_that_of_the_score(model):
-    design = Design(model, ControlSettings(track=["T"], bounds={"heater": (-500, 500)}), Random(0))
+    design = Design(
+        model.ensemble, ControlSettings(track=["T"], bounds={"heater": (-500, 500)}), Random(0)
+    )
     world, regulator = design.world, design._blank([4])
-    (scene,) = world.scenes(1, 16, 12, regulator.history, Random(0))
+    (scenario,) = world.scenarios(1, 16, 12, regulator.history, Random(0))
 
     def score():
-        return world.score(imagine(world, regulator, scene, None), scene)[0].mean()
+        return world.score(imagine(world, regulator, scenario, None), scenario)[0].mean()
 
     bias = regulator.linear.biases[0]
     (slope,), ends = torch.autograd.grad(score(), bias), []
@@ -128,7 +130,7 @@ def test_settle_slows_the_response(model, agent):
 
 
 def test_a_reward_finds_its_known_optimum_and_leaves_the_model_alone(model, caplog):
-    before = copy.deepcopy(model.state_dict())
+    before = copy.deepcopy(model.ensemble.state_dict())
     with caplog.at_level(logging.WARNING, "modelgrad"):
         agent = mg.control(model, reward="-(T - 50)**2 - 0.1 * heater**2", **QUICK)
     temperature, heater = closed_loop(agent, [()] * 80)[:, -1]
@@ -136,7 +138,7 @@ def test_a_reward_finds_its_known_optimum_and_leaves_the_model_alone(model, capl
     assert (temperature - 50) ** 2 + 0.1 * heater**2 == pytest.approx(900 - 225 / 0.35, rel=0.03)
     assert "guess from the log" in caplog.text
     assert "guess from the log" in notes(agent)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(model.ensemble.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_limit_wins_over_a_reward(model):
@@ -197,7 +199,7 @@ def test_an_environment_takes_a_reward_or_a_set_point():
 
 
 def test_one_glitch_sets_no_bound(model):
-    glitched = model.snapshot()
+    glitched = model.ensemble.snapshot()
     glitched.data = replace(model.data, actions=model.data.actions.copy())
     glitched.data.actions[100] = 9999
     task = read_task(glitched, ControlSettings(track=["T"]))

@@ -6,9 +6,9 @@ from click.testing import CliRunner
 from logged import closed_loop, lag, log, noise, steps
 
 import modelgrad as mg
-from modelgrad.cli import main
+from modelgrad.cli.commands import main
 from modelgrad.data.scaling import Scaling
-from modelgrad.models.informativity import dependent_actions, twin_actions
+from modelgrad.identification.informativity import dependent_actions, twin_actions
 
 QUICK = {"updates": 300}
 SINES = np.sin(np.arange(800) / 9) + np.sin(np.arange(800) / 23)

@@ -13,7 +13,7 @@ import modelgrad as mg
 from modelgrad.report import paths, predictions, returns
 from modelgrad.report.content import Figure, Section
 from modelgrad.report.drawing import write_picture
-from modelgrad.report.run import Run
+from modelgrad.results import evidence_of
 
 
 def joined(section: Section | None) -> Figure:
@@ -23,7 +23,7 @@ def joined(section: Section | None) -> Figure:
 
 def main(folder: str) -> None:
     agent = mg.load(folder)
-    run = Run(agent.data, agent.model, agent.policy, agent.settings, agent.metrics)
+    run = evidence_of(agent)
     predicted = joined(predictions.trajectories(run))
     figures = {
         "predicted": replace(predicted, plots=predicted.plots[::2]),

@@ -9,7 +9,7 @@ from modelgrad.errors import InputError, SensorFault
 
 if TYPE_CHECKING:
     from modelgrad.agent import Agent as Agent
-    from modelgrad.comparison import compare as compare
+    from modelgrad.comparison.running import compare as compare
     from modelgrad.controlling import control as control
     from modelgrad.data.collecting import collect as collect
     from modelgrad.data.excitation import excite as excite
@@ -17,27 +17,27 @@ if TYPE_CHECKING:
     from modelgrad.data.tables.writing import write as write
     from modelgrad.data.trajectories import Trajectories as Trajectories
     from modelgrad.evaluation import evaluate as evaluate
-    from modelgrad.models.model import Model as Model
-    from modelgrad.models.selection import fit as fit
-    from modelgrad.runs import load as load
+    from modelgrad.fitting import fit as fit
+    from modelgrad.loading import load as load
+    from modelgrad.model import Model as Model
     from modelgrad.simulation import simulate as simulate
-    from modelgrad.training import train as train
+    from modelgrad.training.loop import train as train
 
 # Each name is imported when first used, so that `modelgrad --help` does not wait for PyTorch.
 _HOMES = {
     "Agent": "agent",
-    "Model": "models.model",
+    "Model": "model",
     "Trajectories": "data.trajectories",
     "collect": "data.collecting",
-    "compare": "comparison",
+    "compare": "comparison.running",
     "control": "controlling",
     "evaluate": "evaluation",
     "excite": "data.excitation",
-    "fit": "models.selection",
-    "load": "runs",
+    "fit": "fitting",
+    "load": "loading",
     "read": "data.tables.reading",
     "simulate": "simulation",
-    "train": "training",
+    "train": "training.loop",
     "write": "data.tables.writing",
 }
 __all__ = ["InputError", "SensorFault", *_HOMES]

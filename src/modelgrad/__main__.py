@@ -1,3 +1,3 @@
-from modelgrad.cli import main
+from modelgrad.cli.commands import main
 
 main(prog_name="modelgrad")

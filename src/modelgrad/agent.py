@@ -1,38 +1,32 @@
 """The thing that acts, saves and exports."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.guard import Guarded
+from modelgrad import runs
 from modelgrad.controllers.mpc import Planner
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.world import World
-from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Trajectories
+from modelgrad.deployment.guard import Guarded
+from modelgrad.deployment.predicting import Predictor, State
+from modelgrad.deployment.standalone import Standalone
 from modelgrad.errors import InputError
-from modelgrad.export.predicting import Predictor, State
-from modelgrad.export.standalone import Standalone
-from modelgrad.models.model import Model
+from modelgrad.model import Model
+from modelgrad.results import ControlResult
 from modelgrad.storage import PathLike
 
 
-@dataclass(eq=False, repr=False)
-class Agent:
+class Agent(ControlResult):
     """A controller, with the data, and the model if any, that it was learned from."""
 
-    policy: Policy
-    scaling: Scaling
-    data: Trajectories
     model: Model | None
-    critic: Critic | None
-    # The settings that made it, and a record of each round of learning and each real test.
-    settings: dict[str, Any]
-    metrics: list[dict[str, Any]] = field(default_factory=list)
-    # False for a run that was stopped before its first round of learning ended.
-    trained: bool = True
+
+    @classmethod
+    def of(cls, result: ControlResult) -> Self:
+        """A saved controller, ready to act."""
+        return cls(**{**vars(result), "model": result.model and Model(**vars(result.model))})
 
     def __repr__(self) -> str:
         return f"Agent(method={self.method!r}, steps={self.steps})"
@@ -45,17 +39,12 @@ class Agent:
     def method(self) -> str:
         return self.settings["method"]
 
-    @property
-    def steps(self) -> int:
-        """The real steps in its data."""
-        return self.data.steps
-
     @cached_property
     def controller(self) -> Policy:
         """What acts: the policy, or for `mpc` a planner that starts from the policy."""
         if self.method != "mpc" or self.model is None:
             return self.policy
-        world = World(self.model, self.model.replay())
+        world = World(self.model.ensemble, self.model.ensemble.replay())
         return Planner(world, self.policy, self.critic, self.settings["horizon"])
 
     def predict(
@@ -81,14 +70,12 @@ class Agent:
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write a run folder, with its report, that `modelgrad.load` opens."""
-        from modelgrad.runs import save
-
-        save(self, path, overwrite)
+        runs.save(self, path, overwrite)
 
     def export(self, path: PathLike) -> None:
         """Write the controller as ONNX, or as C with its header, by the file's ending."""
-        from modelgrad.export.c_source import write_c
-        from modelgrad.export.onnx_file import write_onnx
+        from modelgrad.deployment.c_source import write_c
+        from modelgrad.deployment.onnx_file import write_onnx
 
         path = Path(path)
         write = {".onnx": write_onnx, ".c": write_c}.get(path.suffix.lower())

@@ -7,24 +7,25 @@ from contextlib import contextmanager
 from typing import Any
 
 from modelgrad.agent import Agent
+from modelgrad.analysis import closed_loop
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.guidance import GuidedWorld
 from modelgrad.controllers.methods import UPDATES, new_critic, new_learner, new_policy
 from modelgrad.controllers.policy import Policy
-from modelgrad.controllers.rig import outlook
-from modelgrad.controllers.rig.design import Design
-from modelgrad.controllers.rig.reward import Reward, Rewarded
+from modelgrad.controllers.reward import Reward, Rewarded
+from modelgrad.controllers.shaping import GuidedWorld
 from modelgrad.controllers.world import World
 from modelgrad.errors import InputError
-from modelgrad.models.model import Model
+from modelgrad.model import Model
+from modelgrad.models.ensemble import Ensemble
 from modelgrad.progress import progress
+from modelgrad.regulation.design import Design
+from modelgrad.results import Metrics
 from modelgrad.settings import ControlSettings
 
 # Any of these asks for a regulator, even in an environment's model.
 REGULATOR_OPTIONS = ("track", "bounds", "rates", "limits", "settle", "weights", "safe")
 
-Metrics = list[dict[str, Any]]
 log = logging.getLogger("modelgrad")
 
 
@@ -38,7 +39,7 @@ def control(model: Model, **options: Any) -> Agent:
         raise InputError(f"This model is unusable. {trust.reasons[0]} {trust.experiment}")
     width = settings.width or model.architecture.width
     random = Random(settings.seed, choose_device(settings.device, width))
-    imagined, critic = model.snapshot(random.device), None
+    imagined, critic = model.ensemble.snapshot(random.device), None
     metrics: Metrics = []
     asked = (getattr(settings, name) is not None for name in REGULATOR_OPTIONS)
     with learning():
@@ -53,7 +54,7 @@ def control(model: Model, **options: Any) -> Agent:
 
 
 def _learn_network(
-    model: Model, settings: ControlSettings, width: int, random: Random, metrics: Metrics
+    model: Ensemble, settings: ControlSettings, width: int, random: Random, metrics: Metrics
 ) -> tuple[Policy, Critic | None]:
     if settings.reward is None:
         world: World = GuidedWorld(model, model.replay())
@@ -71,7 +72,7 @@ def _learn_network(
 
 
 def _learn_regulator(
-    model: Model, settings: ControlSettings, random: Random, metrics: Metrics
+    model: Ensemble, settings: ControlSettings, random: Random, metrics: Metrics
 ) -> Policy:
     def note(sentences: list[str], level: int) -> None:
         for text in sentences:
@@ -84,12 +85,12 @@ def _learn_regulator(
         note(
             ["No operating point lies within the limits, so they may not be kept."], logging.WARNING
         )
-    note(outlook.reach(design.world), logging.INFO)
+    note(closed_loop.reach(design.world), logging.INFO)
     with _recording(design.updates, metrics) as record:
         regulator, pid = design.learn(record)
     if pid:
-        metrics.append(outlook.responses(design.world, regulator, pid))
-        note(outlook.doubts(metrics[-1]), logging.WARNING)
+        metrics.append(closed_loop.responses(design.world, regulator, pid))
+        note(closed_loop.doubts(metrics[-1]), logging.WARNING)
     return regulator
 
 

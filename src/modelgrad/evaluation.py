@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from modelgrad.agent import Agent
+from modelgrad.analysis.forecast import imagined_returns
 from modelgrad.compute.runtime import learning
 from modelgrad.controllers.acting import PolicyActor
-from modelgrad.controllers.forecast import imagined_returns
 from modelgrad.data.collecting import Collector
 from modelgrad.data.journal import Journal
 from modelgrad.data.replay import Replay
@@ -88,7 +88,7 @@ def test_record(agent: Agent, result: Evaluation) -> dict[str, Any]:
         replay = Replay(data, agent.model.scaling, np.full(len(data.states), -1))
         steps = int(data.lengths.max()) - 1
         forecast = imagined_returns(
-            agent.model, agent.policy, replay, data.first_rows, steps, False
+            agent.model.ensemble, agent.policy, replay, data.first_rows, steps, False
         )
         record["imagined"] = forecast.tolist()
     if data.signals.interface and data.signals.interface.id == "modelgrad/PointMass-v0":

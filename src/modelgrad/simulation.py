@@ -12,7 +12,7 @@ from modelgrad.data.tables.reading import read
 from modelgrad.data.tables.writing import write_table
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError
-from modelgrad.models.model import Model
+from modelgrad.model import Model
 from modelgrad.storage import PathLike
 
 

@@ -12,7 +12,7 @@ from click import echo, style
 
 if TYPE_CHECKING:
     from modelgrad import Agent, Model, Trajectories
-    from modelgrad.comparison import Comparison
+    from modelgrad.comparison.scores import Comparison
     from modelgrad.evaluation import Evaluation
     from modelgrad.simulation import Simulation
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from modelgrad.compute.program import Program
-from modelgrad.compute.recorder import Recorder, Unrecordable
+from modelgrad.compute.replay.program import Program
+from modelgrad.compute.replay.recorder import Recorder, Unrecordable
 
 Function = Callable[..., Sequence[Tensor]]
 

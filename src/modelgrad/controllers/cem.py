@@ -12,7 +12,7 @@ from modelgrad.compute.capture import Captured
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import total_reward
-from modelgrad.controllers.world import Scene, World, imagine
+from modelgrad.controllers.world import Scenario, World, imagine
 
 ELITE_SHARE = 0.2
 POPULATION = 48
@@ -77,19 +77,21 @@ class ImaginedCem:
 
     def learn(self, updates: int, show: Callable[..., None]) -> None:
         scores, rows = Captured(self._scores), self.members * self.STARTS
-        scenes = self.world.scenes(
+        scenarios = self.world.scenarios(
             updates, rows, self.horizon, self.search.policy.history, self.random
         )
-        for done, scene in enumerate(scenes, start=1):
+        for done, scenario in enumerate(scenarios, start=1):
             self.search.draw()
-            (returns,) = scores(*scene)
+            (returns,) = scores(*scenario)
             self.search.tell(returns, left=1 - done / updates)
             show(done, imagined_reward=float(returns.nanmean()) / self.horizon)
 
     @torch.no_grad()
     def _scores(self, *parts: Float[Tensor, "time row _"]) -> list[Float[Tensor, " candidate"]]:
         shared = (part.unflatten(1, (self.members, 1, self.STARTS)) for part in parts)
-        scene = Scene(*(each.expand(-1, -1, POPULATION, -1, -1).flatten(1, 3) for each in shared))
-        rollout = imagine(self.world, self.search.crowd, scene, None)
-        returns = total_reward(*self.world.score(rollout, scene), self.world.forfeit)
+        scenario = Scenario(
+            *(each.expand(-1, -1, POPULATION, -1, -1).flatten(1, 3) for each in shared)
+        )
+        rollout = imagine(self.world, self.search.crowd, scenario, None)
+        returns = total_reward(*self.world.score(rollout, scenario), self.world.forfeit)
         return [returns.view(self.members, POPULATION, self.STARTS).mean((0, 2))]

@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 
-from modelgrad.controllers.world import Column, Rollout, Scene, World
+from modelgrad.controllers.world import Rollout, Scenario, World
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Trajectories
+from modelgrad.models.outcomes import Column
 
 
 def nothing_found(data: Trajectories, scaling: Scaling) -> bool:
@@ -28,7 +29,7 @@ class CuriousWorld(World):
     def form(self) -> tuple:
         return (self.model.dynamics.form,)
 
-    def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
+    def score(self, rollout: Rollout, scenario: Scenario) -> tuple[Column, Column]:
         actions = rollout.actions
         spread = self.model.dynamics.disagreement(rollout.carries[:-1], actions, actions[..., :0])
         surprise = (spread + 1e-6).log()

@@ -16,14 +16,15 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import lambda_returns, rewards_to_go, survival, total_reward
-from modelgrad.controllers.world import Column, Rollout, Scene, World, imagine
+from modelgrad.controllers.world import Rollout, Scenario, World, imagine
+from modelgrad.models.outcomes import Column
 
 TRACE = 0.95
 # The critic's rate, as a multiple of the policy's.
 CRITIC_HASTE = 5.0
 # After a round, the old and the new policy play the same few batches. The round is undone if the
 # new one's return is lower by more than this many typical rewards, and by more than chance.
-TRIALS, SETBACK = 4, 0.25
+TESTS, SETBACK = 4, 0.25
 # The slope through a discrete action is only a guess, so this share of the gradient comes from the
 # score function, which is noisy but right. Through discrete states, all of it does.
 SCORE_SHARE = 0.2
@@ -62,7 +63,7 @@ class Gradient:
         """One round with a falling rate. If it made the policy worse, it is undone."""
         update = self._updates.setdefault(self.world.form, Captured(self._ascend))
         before, done = self._optimizer.weights.clone(), 0
-        batches = self._batches(updates + TRIALS)
+        batches = self._batches(updates + TESTS)
         rates = schedule(self.recipe.rate, updates, self.random.device)
         with frozen(self.world.model):
             for stage in rates.split(UPDATES_PER_POINT):
@@ -82,17 +83,19 @@ class Gradient:
     def _batches(self, count: int) -> Iterator[tuple[Tensor, ...]]:
         horizon, members = self.recipe.horizon, self.world.model.architecture.members
         rows = math.ceil(self.recipe.rows / members) * members
-        for scene in self.world.scenes(count, rows, horizon, self.policy.history, self.random):
-            yield *scene, self.random.normal(horizon, rows, self.policy.head.size)
+        for scenario in self.world.scenarios(
+            count, rows, horizon, self.policy.history, self.random
+        ):
+            yield *scenario, self.random.normal(horizon, rows, self.policy.head.size)
 
     def _undo_if_worse(
-        self, update: Captured, trials: list[tuple[Tensor, ...]], before: Float[Tensor, " weight"]
+        self, update: Captured, tests: list[tuple[Tensor, ...]], before: Float[Tensor, " weight"]
     ) -> None:
         """An update at the rate 0 only measures."""
         after, returns = self._optimizer.weights.clone(), []
         for weights in (before, after):
             self._optimizer.weights.copy_(weights)
-            returns.append([update(*each, after.new_zeros(()))[0][0].item() for each in trials])
+            returns.append([update(*each, after.new_zeros(()))[0][0].item() for each in tests])
         gains = np.diff(np.nan_to_num(returns, nan=-1e30), axis=0)
         if gains.mean() < -max(SETBACK, gains.std()):
             self._optimizer.restore(before)
@@ -100,14 +103,14 @@ class Gradient:
     def _ascend(
         self,
         past: Float[Tensor, "history row column"],
-        script: Float[Tensor, "time row cue"],
+        exogenous: Float[Tensor, "time row exogenous"],
         noise: Float[Tensor, "time row action"],
         rate: Float[Tensor, ""],
     ) -> tuple[Float[Tensor, "3"], Column]:
         """One update. Gives the mean return and reward with the critic's error, and each reward."""
-        world, critic, scene = self.world, self.critic, Scene(past, script)
-        rollout = imagine(world, self.policy, scene, noise if self.recipe.explore else None)
-        rewards, continues = world.score(rollout, scene)
+        world, critic, scenario = self.world, self.critic, Scenario(past, exogenous)
+        rollout = imagine(world, self.policy, scenario, noise if self.recipe.explore else None)
+        rewards, continues = world.score(rollout, scenario)
         reached = survival(continues.detach())
         paid = torch.lerp(world.forfeit, rewards, reached)
         if critic is None or self._critic_optimizer is None:

@@ -8,7 +8,7 @@ from modelgrad.controllers.cem import ranking, refit
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Action, Decision, Memory, Observation, Policy
 from modelgrad.controllers.returns import lambda_returns
-from modelgrad.controllers.world import Scene, World, imagine
+from modelgrad.controllers.world import Scenario, World, imagine
 
 CANDIDATES, ITERATIONS, HORIZON = 32, 3, 12
 # Of the first draws, in the units of a head's outputs.
@@ -81,26 +81,26 @@ class Planner(Policy):
         rows = torch.cat([rows, now]).view(-1, 1, self._row_size)
         # A packed row also has a reward, an end and a holder, which no start reads.
         past = torch.cat([rows[..., :-1], rows.new_zeros(len(rows), 1, 3), rows[..., -1:]], -1)
-        guided = imagine(self.world, self.guide, self._scene(past, 1), None).outputs.mean(1)
+        guided = imagine(self.world, self.guide, self._scenario(past, 1), None).outputs.mean(1)
         best, mean, spread = last_plan.view_as(guided), guided, torch.full_like(guided, SPREAD)
         for draws in self.draws:
             plans = torch.cat([mean[None], best[None], mean + spread * draws])
-            scores = self._scores(self._scene(past, CANDIDATES), plans)
+            scores = self._scores(self._scenario(past, CANDIDATES), plans)
             best = plans[ranking(scores)[:1]][0]
             mean, variance = (each.view_as(best) for each in refit(plans.flatten(1), scores))
             spread = variance.sqrt()
         return best
 
-    def _scene(self, past: Float[Tensor, "history 1 column"], candidates: int) -> Scene:
+    def _scenario(self, past: Float[Tensor, "history 1 column"], candidates: int) -> Scenario:
         rows = self._members * candidates
         quiet = past.new_zeros(self.horizon, rows, self.world.model.dynamics.state_size)
-        return Scene(past.expand(-1, rows, -1), quiet)
+        return Scenario(past.expand(-1, rows, -1), quiet)
 
-    def _scores(self, scene: Scene, plans: Plans) -> Float[Tensor, " candidate"]:
+    def _scores(self, scenario: Scenario, plans: Plans) -> Float[Tensor, " candidate"]:
         """Every member plays every plan."""
         outputs = torch.cat([plans.transpose(0, 1)] * self._members, 1)
-        rollout = imagine(self.world, self._playback, scene, outputs)
-        rewards, continues = self.world.score(rollout, scene)
+        rollout = imagine(self.world, self._playback, scenario, outputs)
+        rewards, continues = self.world.score(rollout, scenario)
         earned, discounts = self.world.discounted(
             rewards, continues, self.critic.discount if self.critic else 0.99
         )

@@ -11,7 +11,7 @@ from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import payments, rewards_to_go
-from modelgrad.controllers.world import Scene, World, imagine
+from modelgrad.controllers.world import Scenario, World, imagine
 
 RATE = 1e-2
 # Episodes that serve as each other's baseline.
@@ -48,24 +48,26 @@ class ImaginedReinforce:
     def learn(self, updates: int, show: Callable[..., None]) -> None:
         update, random = Captured(self._ascend), self.random
         rows = self.world.model.architecture.members * self.STARTS
-        scenes = self.world.scenes(updates, rows, self.horizon, self.policy.history, random)
+        scenarios = self.world.scenarios(updates, rows, self.horizon, self.policy.history, random)
         rates = schedule(RATE, updates, random.device)
-        for done, (scene, rate) in enumerate(zip(scenes, rates, strict=True), start=1):
+        for done, (scenario, rate) in enumerate(zip(scenarios, rates, strict=True), start=1):
             noise = random.normal(self.horizon, rows * GROUP, self.policy.head.size)
-            (reward,) = update(*(part.repeat_interleave(GROUP, 1) for part in scene), noise, rate)
+            (reward,) = update(
+                *(part.repeat_interleave(GROUP, 1) for part in scenario), noise, rate
+            )
             show(done, imagined_reward=float(reward))
 
     def _ascend(
         self,
         past: Float[Tensor, "history row column"],
-        script: Float[Tensor, "time row cue"],
+        exogenous: Float[Tensor, "time row exogenous"],
         noise: Float[Tensor, "time row action"],
         rate: Float[Tensor, ""],
     ) -> list[Float[Tensor, ""]]:
-        scene = Scene(past, script)
-        rollout = imagine(self.world, self.policy, scene, noise, through_model=False)
+        scenario = Scenario(past, exogenous)
+        rollout = imagine(self.world, self.policy, scenario, noise, through_model=False)
         with torch.no_grad():
-            rewards = payments(*self.world.score(rollout, scene), self.world.forfeit)
+            rewards = payments(*self.world.score(rollout, scenario), self.world.forfeit)
         chosen = self.policy.head.log_probability(rollout.outputs, noise)
         chosen, rewards = (each.view(self.horizon, -1, GROUP) for each in (chosen, rewards))
         self._optimizer.descend(-surrogate(chosen, rewards, self.baseline), rate)

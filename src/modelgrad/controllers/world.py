@@ -12,23 +12,23 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Action, Memory, Observation, Policy
 from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import Carry
-from modelgrad.models.model import Model
+from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import Column
 
-Cue = Float[Tensor, "row cue"]
+Inputs = Float[Tensor, "row exogenous"]
 
 # Imagined states are fenced in this share of their range beyond the data, where nothing is known
 # and a runaway's gradient would drown the rest of its batch.
 LEEWAY, FARTHEST_HIDDEN = 0.5, 100.0
 
 
-class Scene(NamedTuple):
+class Scenario(NamedTuple):
     """All that chance decides about a batch of rollouts, drawn beforehand."""
 
     # Packed rows of real data, up to the one that each rollout starts from.
     past: Float[Tensor, "history row column"]
     # What reaches the system from outside at each step, such as noise.
-    script: Float[Tensor, "time row cue"]
+    exogenous: Float[Tensor, "time row exogenous"]
 
 
 class Rollout(NamedTuple):
@@ -48,7 +48,7 @@ class World:
     # The share of rollouts that start where an episode started.
     from_starts = 0.1
 
-    def __init__(self, model: Model, replay: Replay) -> None:
+    def __init__(self, model: Ensemble, replay: Replay) -> None:
         self.model, self.carry_size = model, model.dynamics.carry_size
         zeros = model.dynamics.change.new_zeros
         self.reward_gain, self.forfeit = zeros(2)
@@ -73,32 +73,32 @@ class World:
         """What decides the operations in a rollout. A captured one is stale once this changes."""
         return self.model.reward_varies, self.model.terminates, self.model.dynamics.form
 
-    def scenes(
+    def scenarios(
         self, count: int, rows: int, horizon: int, history: int, random: Random
-    ) -> Iterator[Scene]:
-        """Scenes for `count` updates, for a policy that recalls `history` rows."""
+    ) -> Iterator[Scenario]:
+        """Scenarios for `count` updates, for a policy that recalls `history` rows."""
         before = max(history, self.model.architecture.history)
         for past in self.replay.batches(self.start_rows((count, rows), random), before, 0):
-            yield Scene(past, random.normal(horizon, rows, self.model.dynamics.state_size))
+            yield Scenario(past, random.normal(horizon, rows, self.model.dynamics.state_size))
 
     def start_rows(self, shape: tuple[int, int], random: Random) -> Int[np.ndarray, "update row"]:
         rows = random.numpy.choice(self.replay.step_rows, shape)
         starts = random.numpy.choice(self.model.data.first_rows, shape)
         return np.where(random.numpy.random(shape) < self.from_starts, starts, rows)
 
-    def start(self, policy: Policy, scene: Scene) -> tuple[Carry, Observation, Memory]:
-        past = self.replay.unpack(scene.past)
+    def start(self, policy: Policy, scenario: Scenario) -> tuple[Carry, Observation, Memory]:
+        past = self.replay.unpack(scenario.past)
         earlier = past.between(None, -1)
         memory = policy.recall(earlier.states, earlier.actions, earlier.valid)
         return self.model.dynamics.start(past), past.states[-1], memory
 
-    def step(self, carry: Carry, action: Action, cue: Cue) -> tuple[Carry, Observation]:
-        carry, state = self.model.dynamics.step(carry, action, action[:, :0], cue)
+    def step(self, carry: Carry, action: Action, exogenous: Inputs) -> tuple[Carry, Observation]:
+        carry, state = self.model.dynamics.step(carry, action, action[:, :0], exogenous)
         fenced = carry.detach().clamp(self._lowest, self._highest)
         fenced = torch.where(fenced == carry, carry, fenced)
         return fenced, fenced if state is carry else state
 
-    def score(self, rollout: Rollout, scene: Scene) -> tuple[Column, Column]:
+    def score(self, rollout: Rollout, scenario: Scenario) -> tuple[Column, Column]:
         """The reward of each step, and the chance that the episode goes on after it."""
         model, states, actions = self.model, rollout.observations, rollout.actions
         rewards, continues = torch.zeros_like(actions[..., :1]), torch.ones_like(actions[..., :1])
@@ -120,17 +120,17 @@ class World:
 def imagine(
     world: World,
     policy: Policy,
-    scene: Scene,
+    scenario: Scenario,
     noise: Float[Tensor, "time row action"] | None,
     through_model: bool = True,
 ) -> Rollout:
     """Let the policy act in the model. Gradients pass from step to step if `through_model`."""
-    carry, observation, memory = world.start(policy, scene)
+    carry, observation, memory = world.start(policy, scenario)
     carries, observations, actions, outputs = [carry], [observation], [], []
-    for time, cue in enumerate(scene.script):
+    for time, exogenous in enumerate(scenario.exogenous):
         action, memory, output = policy(observation, memory, None if noise is None else noise[time])
         with torch.set_grad_enabled(through_model and torch.is_grad_enabled()):
-            carry, observation = world.step(carry, action, cue)
+            carry, observation = world.step(carry, action, exogenous)
         memory = memory if through_model else memory.detach()
         carries.append(carry)
         observations.append(observation)

@@ -94,6 +94,16 @@ class Replay:
     def window(self, rows: Int[np.ndarray, " row"], before: int, after: int) -> Window:
         return self.unpack(self.packed(rows, before, after))
 
+    def recalling_rows(self, history: int) -> Int[np.ndarray, " row"]:
+        """The steps with this much of their episode before them, or all if those are too few."""
+        rows = self.step_rows
+        whole = rows[rows - self.first_rows[rows] >= history]
+        return whole if 2 * len(whole) >= len(rows) else rows
+
+    def spread_rows(self, history: int, most: int) -> Int[np.ndarray, " row"]:
+        rows = self.recalling_rows(history)
+        return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
+
     def batches(
         self, rows: Int[np.ndarray, "update row"], before: int, after: int
     ) -> Iterator[Float[Tensor, "time row column"]]:

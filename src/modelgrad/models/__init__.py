@@ -1,1 +1,1 @@
-"""Learned models of state, reward and termination; fitting them and measuring them."""
+"""Ensembles for state, reward and termination; fitting them by Adam; their free runs."""

@@ -36,6 +36,11 @@ class Architecture:
     # Rows that the rig takes to settle after a step, or if it is unstable, to run away.
     settling: int = 0
 
+    @property
+    def identified(self) -> bool:
+        """Whether the structure was found in a log, along with a linear fit to start from."""
+        return bool(self.delays)
+
 
 class Dynamics(nn.Module):
     """An ensemble in standard units. Rows are split evenly among the members.

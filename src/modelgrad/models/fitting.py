@@ -1,7 +1,7 @@
 """Supervised learning of a model, a round of updates at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
 from modelgrad.data.replay import Window
 from modelgrad.data.trajectories import Trajectories
-from modelgrad.models.model import Model
+from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import Column
 
 # Rows for each member, and the rate for networks 64 wide. Wider ones take it more gently.
@@ -31,12 +31,18 @@ class Fitter:
     """Holds a model's optimisers and captured update, so that it can go on as the data grows."""
 
     def __init__(
-        self, model: Model, random: Random, batch: int | None = None, rate: float | None = None
+        self,
+        model: Ensemble,
+        random: Random,
+        metrics: Sequence[dict[str, Any]] = (),
+        batch: int | None = None,
+        rate: float | None = None,
     ) -> None:
-        self.model, self.random = model.to(random.device), random
+        """A model that has been fitted before comes with its `metrics`."""
+        self.model, self.random, self.metrics = model.to(random.device), random, list(metrics)
         wideness = max(1, model.architecture.width // 64)
         self.batch, self.rate = batch or BATCH, rate or RATE / wideness
-        self.updates = model.metrics[-1]["update"] if model.metrics else 0
+        self.updates = metrics[-1]["update"] if metrics else 0
         networks = {
             "state": model.dynamics,
             "reward": model.outcomes.reward_network,
@@ -46,7 +52,7 @@ class Fitter:
         members = torch.arange(model.architecture.members, device=random.device)
         self._member = members.repeat_interleave(self.batch)[:, None].float()
         self._parts: list[str] = []
-        self.take(model.data, first=not model.metrics)
+        self.take(model.data, first=not metrics)
 
     def take(self, data: Trajectories, first: bool = False) -> None:
         """Learn from this data from now on. It begins with the data so far."""
@@ -64,7 +70,7 @@ class Fitter:
 
         A part whose error has run away by the end is put back as it was.
         """
-        architecture, metrics, first = self.model.architecture, self.model.metrics, None
+        architecture, metrics, first = self.model.architecture, self.metrics, None
         before, done = {part: self._optimizers[part].weights.clone() for part in self._parts}, 0
         rates = schedule(self.rate, updates, self.random.device)
         for stage in rates.split(min(UPDATES_PER_POINT, math.ceil(updates / 3))):

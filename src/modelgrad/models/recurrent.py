@@ -66,8 +66,7 @@ class Recurrent(Dynamics):
     @torch.no_grad()
     def calibrate(self, replay: Replay, scaling: Scaling, first: bool) -> None:
         super().calibrate(replay, scaling, first)
-        # A log's cell comes with strides and a linear fit of its own.
-        if replay.data.signals.interface:
+        if not self.architecture.identified:
             self.stride[: self.state_size] = self.change.clamp(min=1e-6)
             if first:
                 self._start_linear(replay)

@@ -1,18 +1,21 @@
-"""`fit`: choosing the kind and the size of a model for some data, and training it."""
+"""Choosing the kind and the size of an environment's model."""
 
 import math
 from typing import Any
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
-from modelgrad.compute.runtime import Random, choose_device, learning
+from modelgrad.compute.runtime import Random
 from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.errors import InputError
-from modelgrad.models.accuracy import free_runs
-from modelgrad.models.dynamics import Architecture
+from modelgrad.models.dynamics import Architecture, Dynamics
+from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.feedforward import FeedForward
 from modelgrad.models.fitting import Fitter
-from modelgrad.models.model import Model
+from modelgrad.models.free_run import free_runs
+from modelgrad.models.recurrent import Recurrent
 from modelgrad.progress import progress
 from modelgrad.settings import FitSettings, ModelSettings
 
@@ -24,43 +27,23 @@ UNEXPLAINED, SCANT = 0.02, 20.0
 PLENTY, UNEXPLAINED_IN_PLENTY = 3000, 0.15
 
 
-def fit(data: Trajectories, **options: Any) -> Model:
-    """Learn a model from what `collect` or `read` returned. Options: see `FitSettings`."""
-    settings = FitSettings.of(options)
-    if not isinstance(data, Trajectories):
-        raise InputError(f"fit takes what collect or read returns, not a {type(data).__name__}.")
-    if data.steps < FEWEST_STEPS:
-        raise InputError(f"Too few rows: fit needs {FEWEST_STEPS} steps, and has {data.steps}.")
-    width = settings.width or default_width(data.signals)
-    random = Random(settings.seed, choose_device(settings.device, width))
-    with learning():
-        if data.signals.interface is None:
-            from modelgrad.models.identification import identify
-
-            model = identify(data, settings, random)
-        else:
-            model = _fit_environment(data, settings, random)
-    model.settings = vars(settings)
-    return model.snapshot()
-
-
-def _fit_environment(data: Trajectories, settings: FitSettings, random: Random) -> Model:
+def fit_environment(data: Trajectories, settings: FitSettings, random: Random) -> Fitter:
     if settings.signs:
         raise InputError("signs is for logs from a rig. This data came from an environment.")
     updates = settings.updates or min(3000 + data.steps // 2, 20_000)
 
-    def fitted(kind: str) -> Model:
+    def fitted(kind: str) -> Fitter:
         fitter = new_fitter(data, kind, settings, random)
         with progress(f"Fitting {kind}", updates, "updates") as show:
             fitter.learn(updates, show)
-        return fitter.model
+        return fitter
 
     if settings.kind != "auto":
         return fitted(settings.kind)
-    model = fitted("mlp")
-    if may_hide_state(model) and history_helps(model, recurrent := fitted("rnn")):
-        return recurrent
-    return model
+    plain = fitted("mlp")
+    if may_hide_state(plain.model) and history_helps(plain.model, (other := fitted("rnn")).model):
+        return other
+    return plain
 
 
 def default_width(signals: Signals) -> int:
@@ -80,27 +63,34 @@ def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: R
     width = settings.width or default_width(data.signals)
     stretch = min(data.steps // 2, 25 if data.steps < 2000 else 50)
     architecture = Architecture(kind, settings.members, width, stretch, **shapes[kind])
-    return Fitter(Model(data, architecture, random.weights), random)
+    dynamics = new_dynamics(data.signals, architecture, random.weights)
+    return Fitter(Ensemble(data, dynamics, random.weights), random)
 
 
-def may_hide_state(plain: Model) -> bool:
+def new_dynamics(signals: Signals, shape: Architecture, generator: torch.Generator) -> Dynamics:
+    """An identified `mlp` is a cell with no memory, so that it too is fitted to free runs."""
+    plain = shape.kind == "mlp" and not shape.identified
+    return (FeedForward if plain else Recurrent)(signals, shape, generator)
+
+
+def may_hide_state(plain: Ensemble) -> bool:
     """Whether a feed-forward model leaves more of some state unexplained than scant data would."""
     return bool(_unexplained(plain)[0].max() > _too_much(plain))
 
 
-def history_helps(plain: Model, recurrent: Model) -> bool:
+def history_helps(plain: Ensemble, recurrent: Ensemble) -> bool:
     """Whether history cuts such a state's error by more than chance would."""
     (without, count), (with_history, _) = _unexplained(plain), _unexplained(recurrent)
     cut = with_history < without.clip(max=1) * math.exp(-0.3 - 22 / math.sqrt(count))
     return bool((cut & (without > _too_much(plain))).any() and with_history.sum() < without.sum())
 
 
-def _too_much(plain: Model) -> float:
+def _too_much(plain: Ensemble) -> float:
     steps = plain.data.steps
     return UNEXPLAINED + SCANT / steps if steps < PLENTY else UNEXPLAINED_IN_PLENTY
 
 
-def _unexplained(model: Model) -> tuple[Float[np.ndarray, " state"], int]:
+def _unexplained(model: Ensemble) -> tuple[Float[np.ndarray, " state"], int]:
     """The share of each state's change that held-out predictions miss, and over how many steps.
 
     Hidden state spoils most steps, so the rare hard ones, such as impacts, are left out.

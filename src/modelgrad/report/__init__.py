@@ -1,25 +1,23 @@
 """A run's results as one HTML file that opens offline."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
 
+from modelgrad.analysis.evidence import Evidence
 from modelgrad.compute.runtime import learning
-from modelgrad.controllers.policy import Policy
-from modelgrad.data.trajectories import Trajectories
-from modelgrad.models.model import Model
-from modelgrad.report import diagnosis, gains, overview, paths, predictions, responses, returns
+from modelgrad.controllers.policy import Policy as Policy
+from modelgrad.data.trajectories import Trajectories as Trajectories
+from modelgrad.report import gains, overview, paths, predictions, responses, returns
 from modelgrad.report.content import Section
 from modelgrad.report.page import write_page
-from modelgrad.report.run import Run
 from modelgrad.storage import PathLike
 
 # In the order of the page. Each gives None where it does not apply.
-SECTIONS: list[Callable[[Run], Section | None]] = [
+SECTIONS: list[Callable[[Evidence], Section | None]] = [
     overview.verdict,
     overview.notes,
     responses.responses,
     returns.returns,
-    diagnosis.diagnosis,
+    overview.diagnosis,
     paths.paths,
     gains.gains,
     predictions.trajectories,
@@ -30,15 +28,7 @@ SECTIONS: list[Callable[[Run], Section | None]] = [
 ]
 
 
-def write_report(
-    path: PathLike,
-    data: Trajectories,
-    model: Model | None,
-    policy: Policy | None,
-    settings: Mapping[str, Any],
-    metrics: Sequence[Mapping[str, Any]],
-) -> None:
-    run = Run(data, model, policy, settings, metrics)
+def write_report(path: PathLike, run: Evidence) -> None:
     with learning():
         sections = [section for make in SECTIONS if (section := make(run))]
     write_page(path, *overview.heading(run), sections)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 # A figure with a plot for each column shows this many at most, and says so.
@@ -67,7 +66,7 @@ Cell = str | float | Badge | None
 
 
 @dataclass(frozen=True)
-class Table:
+class Listing:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
 
@@ -83,19 +82,8 @@ class Section:
     # Paragraphs.
     text: Sequence[str] = ()
     figures: Sequence[Figure] = ()
-    table: Table | None = None
+    table: Listing | None = None
     # Short named values, shown as tiles.
     facts: Mapping[str, Cell] = field(default_factory=dict)
     # Stands beside the title, and colours the section.
     badge: Badge | None = None
-
-
-def number(value: float | None) -> str:
-    """Three significant digits, but never fewer than the whole part has."""
-    if value is None or not np.isfinite(value):
-        return "none"
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:z.3g}"
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

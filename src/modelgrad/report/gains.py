@@ -2,26 +2,26 @@
 
 import numpy as np
 
-from modelgrad.models.gains import Gain
+from modelgrad.analysis.evidence import Evidence
+from modelgrad.analysis.gains import Gain
 from modelgrad.report.content import (
     MOST_PLOTS,
     MUTED,
     Badge,
     Cell,
     Figure,
+    Listing,
     Mark,
     Plot,
     Section,
-    Table,
-    number,
 )
-from modelgrad.report.run import Run
+from modelgrad.wording import number
 
 MOST_GAINS, MOST_DOTS = 40, 500
 
 
-def gains(run: Run) -> Section | None:
-    if run.model is None or (responses := run.trust.responses) is None:
+def gains(run: Evidence) -> Section | None:
+    if run.model is None or run.trust is None or (responses := run.trust.responses) is None:
         return None
     curves = responses.members.reshape(*responses.members.shape[:2], -1)
     # Where not all fit, the doubtful ones come first, and then those that matter.
@@ -37,7 +37,7 @@ def gains(run: Run) -> Section | None:
     if len(ranked) > MOST_PLOTS:
         caption += f" These are {MOST_PLOTS} of {len(ranked)} pairs."
     header = ("Input", "State", "Steady gain", "Margin", "Range of the refits", "Finding")
-    table = Table(header, [_row(gain) for _, gain in sorted(ranked[:MOST_GAINS])])
+    table = Listing(header, [_row(gain) for _, gain in sorted(ranked[:MOST_GAINS])])
     text = [
         f"The rig's response takes about {run.model.settling:,} rows. A gain's margin is two "
         "standard errors, from the differences between the refits."
@@ -45,8 +45,8 @@ def gains(run: Run) -> Section | None:
     return Section("What each input does", text, [Figure(caption, plots)], table)
 
 
-def coverage(run: Run) -> Section | None:
-    if run.model is None or (covered := run.trust.covered) is None:
+def coverage(run: Evidence) -> Section | None:
+    if run.trust is None or (covered := run.trust.covered) is None:
         return None
     data, signals = run.data, run.data.signals
     rows = data.step_rows[:: 1 + data.steps // MOST_DOTS]
@@ -57,7 +57,7 @@ def coverage(run: Run) -> Section | None:
     ]
     caption = "Rows from all over the log. Where there are no dots, the model is guessing."
     ranges = [(name, *ends) for name, ends in list(covered.items())[:MOST_GAINS]]
-    table = Table(("Column", "Lowest", "Highest"), ranges)
+    table = Listing(("Column", "Lowest", "Highest"), ranges)
     return Section(
         "What the log covers", figures=[Figure(caption, plots[:MOST_PLOTS])], table=table
     )

@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from modelgrad.report.content import Badge, Cell, Section, Table, count, number
-from modelgrad.report.run import Run
+from modelgrad.analysis.diagnosis import diagnose
+from modelgrad.analysis.evidence import Evidence
+from modelgrad.report.content import Badge, Cell, Listing, Section
+from modelgrad.wording import count, number
 
 NAMES_IN_TITLE, MOST_NAMES, MOST_NOTES = 3, 30, 30
 
 
-def heading(run: Run) -> tuple[str, str]:
+def heading(run: Evidence) -> tuple[str, str]:
     """The page's title, and a line on what the run holds."""
     signals = run.data.signals
     if signals.interface:
@@ -22,7 +24,7 @@ def heading(run: Run) -> tuple[str, str]:
     return title, f"{' and '.join(parts).capitalize()}, learned from {source}."
 
 
-def verdict(run: Run) -> Section:
+def verdict(run: Evidence) -> Section:
     facts: dict[str, Cell] = {"Real steps": run.data.steps, "Episodes": len(run.data.lengths)}
     if run.data.signals.dt:
         facts["One step"] = f"{run.data.signals.dt:.4g} s"
@@ -32,26 +34,25 @@ def verdict(run: Run) -> Section:
         facts["Last return"] = rounds[-1]["return"]
     if rounds := run.records("round", "seconds"):
         facts["Training time"] = f"{number(sum(each['seconds'] for each in rounds))} s"
-    if run.model is None:
+    if (trust := run.trust) is None:
         reason = (
             "This controller was learned on the real environment alone, with no model to judge."
         )
         return Section("Summary", [reason], facts=facts)
-    trust = run.trust
     facts = {"Steps it holds for": f"{trust.holds_for} of {trust.tried_for}", **facts}
     text = [*trust.reasons, *filter(None, [trust.experiment])]
     badge = Badge(trust.verdict.capitalize(), trust.verdict)
     return Section("How far to trust the model", text, facts=facts, badge=badge)
 
 
-def notes(run: Run) -> Section | None:
+def notes(run: Evidence) -> Section | None:
     text = [*run.data.notes, *(each["text"] for each in run.records("note", "text"))]
     if len(text) > MOST_NOTES:
         text[MOST_NOTES:] = [f"And {count(len(text) - MOST_NOTES, 'more note')}."]
     return Section("Notes", text) if text else None
 
 
-def settings(run: Run) -> Section:
+def settings(run: Evidence) -> Section:
     signals = run.data.signals
     columns = {role: getattr(signals, role) for role in ("states", "actions", "disturbances")}
     rows = [(role.capitalize(), _listed(names)) for role, names in columns.items() if names]
@@ -59,10 +60,23 @@ def settings(run: Run) -> Section:
         rows.append(("Environment", _assignments(signals.interface.kwargs)))
     if run.model:
         rows.append(("Model", _assignments(vars(run.model.architecture))))
-    if run.model and run.model.settings and run.policy:
-        rows.append(("Fitting", _assignments(run.model.settings)))
+    if run.fit_settings and run.policy:
+        rows.append(("Fitting", _assignments(run.fit_settings)))
     rows.append(("Controller" if run.policy else "Fitting", _assignments(run.settings)))
-    return Section("Settings", table=Table(("Part", "Settings"), rows))
+    return Section("Settings", table=Listing(("Part", "Settings"), rows))
+
+
+def diagnosis(run: Evidence) -> Section | None:
+    if not (findings := diagnose(run)):
+        return None
+    text = [finding.remedy for finding in findings if finding.sound is False] or [
+        "No part of the model was found weak, so look to the controller: train it for longer, "
+        "or let it imagine a longer horizon."
+    ]
+    badges = {True: ("Sound", "good"), False: ("Weak", "caution"), None: ("Unknown", "plain")}
+    rows = [(each.part, Badge(*badges[each.sound]), each.evidence) for each in findings]
+    table = Listing(("Part", "Finding", "Evidence"), rows)
+    return Section("If the return falls short", text, table=table)
 
 
 def _assignments(values: Mapping[str, Any]) -> str:

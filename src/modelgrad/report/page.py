@@ -7,7 +7,8 @@ import jinja2
 
 from modelgrad import storage
 from modelgrad.report import drawing
-from modelgrad.report.content import Section, number
+from modelgrad.report.content import Section
+from modelgrad.wording import number
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from modelgrad.analysis.evidence import Evidence
 from modelgrad.envs.point_mass import PointMass
 from modelgrad.report.content import ACCENT, MODEL, REAL, Figure, Mark, Plot, Section
-from modelgrad.report.run import Run
 
 MOST_PATHS = 20
 
 
-def paths(run: Run) -> Section | None:
+def paths(run: Evidence) -> Section | None:
     interface = run.data.signals.interface
     if not interface or interface.id != "modelgrad/PointMass-v0":
         return None

@@ -5,8 +5,10 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from modelgrad.models.accuracy import FreeRuns, linear_runs
-from modelgrad.models.trust import TOLERANCE
+from modelgrad.analysis.accuracy import linear_runs
+from modelgrad.analysis.evidence import Evidence, finite
+from modelgrad.analysis.verdict import TOLERANCE
+from modelgrad.models.free_run import FreeRuns
 from modelgrad.report.content import (
     ACCENT,
     MOST_PLOTS,
@@ -17,13 +19,12 @@ from modelgrad.report.content import (
     Plot,
     Section,
 )
-from modelgrad.report.run import Run, finite
 
 PARTS = {"state": "State model", "reward": "Reward model", "end": "Termination model"}
 MOST_DOTS = 400
 
 
-def trajectories(run: Run) -> Section | None:
+def trajectories(run: Evidence) -> Section | None:
     if run.model is None:
         return None
     runs, names = run.free_runs, run.data.signals.states
@@ -81,7 +82,7 @@ def _examples(runs: FreeRuns) -> dict[str, int]:
     return {"best": ranked[0], "median": ranked[len(ranked) // 2], "worst": ranked[-1]}
 
 
-def errors(run: Run) -> Section | None:
+def errors(run: Evidence) -> Section | None:
     if run.model is None:
         return None
     figures = [_error_by_horizon(run)]
@@ -96,7 +97,7 @@ def errors(run: Run) -> Section | None:
     return Section("Size of the errors", figures=figures)
 
 
-def _error_by_horizon(run: Run) -> Figure:
+def _error_by_horizon(run: Evidence) -> Figure:
     assert run.model
     runs = run.free_runs
     model, linear, held = (
@@ -132,7 +133,7 @@ def agreement(title: str, x_label: str, pairs: Float[np.ndarray, "2 pair"], labe
     return Plot(title, x_label, marks)
 
 
-def fitting(run: Run) -> Section | None:
+def fitting(run: Evidence) -> Section | None:
     plots = []
     for part, title in PARTS.items():
         train, held_out = (run.curve("fit", "update", f"{part}_{n}") for n in ("train", "held_out"))

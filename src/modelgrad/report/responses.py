@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 
+from modelgrad.analysis.evidence import Evidence, Record
 from modelgrad.report.content import (
     ACCENT,
     MODEL,
@@ -12,20 +13,19 @@ from modelgrad.report.content import (
     REAL,
     Cell,
     Figure,
+    Listing,
     Mark,
     Plot,
     Section,
-    Table,
-    number,
 )
-from modelgrad.report.run import Record, Run
+from modelgrad.wording import number
 
 CONTROLLERS = {"pid": ("PID", ACCENT), "controller": ("This controller", MODEL)}
 # A response has settled once it stays within this share of the step.
 SETTLED = 0.05
 
 
-def responses(run: Run) -> Section | None:
+def responses(run: Evidence) -> Section | None:
     if not (records := run.records("responses")):
         return None
     record, signals = records[-1], run.data.signals
@@ -69,7 +69,7 @@ def _plot(record: Record, role: str, index: int, name: str, case: int) -> Plot:
     return Plot(title, "Rows after the step", marks)
 
 
-def _scores(record: Record) -> Table:
+def _scores(record: Record) -> Listing:
     """For the first tracked state."""
     rows: list[list[Cell]] = []
     for (index, case), (key, (label, _)) in product(
@@ -89,4 +89,4 @@ def _scores(record: Record) -> Table:
             ]
         )
     error = f"Mean error of {record['states'][0]}"
-    return Table(("Rig", "Controller", error, "Overshoot", f"Rows to within {SETTLED:.0%}"), rows)
+    return Listing(("Rig", "Controller", error, "Overshoot", f"Rows to within {SETTLED:.0%}"), rows)

@@ -1,16 +1,13 @@
 """What the controller earned, and what the model had expected it to earn."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from jaxtyping import Float
 
+from modelgrad.analysis.evidence import Evidence, forecasts
 from modelgrad.report.content import ACCENT, REAL, Figure, Mark, Plot, Section
 from modelgrad.report.predictions import agreement
-from modelgrad.report.run import Record, Run, finite
 
 
-def returns(run: Run) -> Section | None:
+def returns(run: Evidence) -> Section | None:
     figures = [_learning_curve(run), _reward_by_round(run), _imagined_learning(run)]
     if rounds := run.records("round", "imagined"):
         plot = agreement(
@@ -32,11 +29,7 @@ def returns(run: Run) -> Section | None:
     return Section("Return", figures=shown) if shown else None
 
 
-def forecasts(records: Sequence[Record]) -> Float[np.ndarray, "real_or_imagined forecast"]:
-    return finite(np.hstack([np.array([r["real"], r["imagined"]], float) for r in records]))
-
-
-def _learning_curve(run: Run) -> Figure | None:
+def _learning_curve(run: Evidence) -> Figure | None:
     steps, earned = run.curve("round", "steps", "return")
     if not len(steps):
         return None
@@ -50,7 +43,7 @@ def _learning_curve(run: Run) -> Figure | None:
     )
 
 
-def _reward_by_round(run: Run) -> Figure | None:
+def _reward_by_round(run: Evidence) -> Figure | None:
     ends = np.unique([0, *(each["steps"] for each in run.records("round"))])
     if len(ends) < 3 or not (run.model and run.model.reward_varies):
         return None
@@ -69,7 +62,7 @@ def _dotted_line(x: np.ndarray, y: np.ndarray, label: str) -> list[Mark]:
     return [line, Mark("dots", x, y, colour=REAL)] if len(x) <= 30 else [line]
 
 
-def _imagined_learning(run: Run) -> Figure | None:
+def _imagined_learning(run: Evidence) -> Figure | None:
     curve = run.curve("control", "update", "reward")
     if not curve.size:
         return None

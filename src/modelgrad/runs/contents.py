@@ -13,40 +13,39 @@ import torch
 from torch import nn
 
 from modelgrad import storage
-from modelgrad.agent import Agent
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import NetworkPolicy
-from modelgrad.controllers.rig.regulator import Regulator
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.errors import InputError
 from modelgrad.models.dynamics import Architecture
-from modelgrad.models.model import Model
+from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.selection import new_dynamics
+from modelgrad.regulation.regulator import Regulator
+from modelgrad.results import ControlResult, FitResult, Result, parts
 from modelgrad.settings import MethodSettings
 
 FORMAT = 1
 POLICIES = {each.__name__: each for each in (NetworkPolicy, Regulator)}
 
-Made = Agent | Model
 Arrays = dict[str, np.ndarray]
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def parts(made: Made) -> tuple[Agent | None, Model | None]:
-    return (made, made.model) if isinstance(made, Agent) else (None, made)
-
-
-def encode(made: Made) -> tuple[dict[str, Any], Arrays]:
-    agent, model = parts(made)
-    signals = made.data.signals
+def encode(result: Result) -> tuple[dict[str, Any], Arrays]:
+    agent, model = parts(result)
+    signals = result.data.signals
     if signals.interface and not _is_json(signals.interface.kwargs):
         # Such an environment cannot be made again, so it counts as one given as an object.
         signals = replace(signals, interface=replace(signals.interface, id=None, kwargs={}))
-    description = {"format": FORMAT, "signals": signals.to_json(), "notes": made.data.notes}
-    groups = {"data": made.data.arrays(), "scaling": made.scaling.arrays(), **_learned(made)}
+    description = {"format": FORMAT, "signals": signals.to_json(), "notes": result.data.notes}
+    groups = {"data": result.data.arrays(), "scaling": result.scaling.arrays(), **_learned(result)}
     if model:
-        description["model"] = {"architecture": vars(model.architecture), **_settings(model)}
-        if model.data.steps != made.data.steps:
+        description["model"] = {
+            "architecture": vars(model.ensemble.architecture),
+            **_settings(model),
+        }
+        if model.data.steps != result.data.steps:
             groups["fitted"] = model.data.arrays()
     if agent:
         description["agent"] = {
@@ -63,7 +62,7 @@ def encode(made: Made) -> tuple[dict[str, Any], Arrays]:
     return description, {**arrays, "metrics": np.frombuffer(metrics.encode(), np.uint8)}
 
 
-def decode(description: Mapping[str, Any], arrays: Arrays) -> Made:
+def decode(description: Mapping[str, Any], arrays: Arrays) -> Result:
     """Only the classes named in this file are built. Raises whatever a misfit leads to."""
 
     def group(prefix: str) -> dict[str, Any]:
@@ -84,9 +83,10 @@ def decode(description: Mapping[str, Any], arrays: Arrays) -> Made:
     if group("model"):
         saved = description["model"]
         fitted = replace(data, **group("fitted")) if group("fitted") else data
-        model = filled(Model(fitted, Architecture(**saved["architecture"]), generator), "model")
-        model.scaling, model.settings = scaling, dict(saved["settings"])
-        model.metrics = model_metrics
+        dynamics = new_dynamics(signals, Architecture(**saved["architecture"]), generator)
+        ensemble = filled(Ensemble(fitted, dynamics, generator), "model")
+        ensemble.scaling = scaling
+        model = FitResult(ensemble, dict(saved["settings"]), model_metrics)
         if not group("policy"):
             return model
     saved = description["agent"]
@@ -94,7 +94,7 @@ def decode(description: Mapping[str, Any], arrays: Arrays) -> Made:
     MethodSettings.of({name: settings[name] for name in ("method", "seed")})
     policy = filled(POLICIES[shape.pop("type")](signals, generator, **shape), "policy")
     critic = filled(Critic(generator, **saved["critic"]), "critic") if group("critic") else None
-    return Agent(policy, scaling, data, model, critic, settings, metrics, saved["trained"])
+    return ControlResult(policy, scaling, data, model, critic, settings, metrics, saved["trained"])
 
 
 def begins(data: Trajectories, start: Trajectories) -> bool:
@@ -106,9 +106,9 @@ def begins(data: Trajectories, start: Trajectories) -> bool:
     return np.array_equal(data.states[np.arange(len(shifts)) + shifts], start.states)
 
 
-def supersedes(new: Made, old: Made) -> bool:
+def supersedes(new: Result, old: Result) -> bool:
     """Whether `old` has learned something that `new` does not hold."""
-    if isinstance(old, Agent) and not old.trained:
+    if isinstance(old, ControlResult) and not old.trained:
         return False
     kept = _learned(new)
     return not all(
@@ -118,10 +118,10 @@ def supersedes(new: Made, old: Made) -> bool:
     )
 
 
-def _learned(made: Made) -> dict[str, Arrays]:
-    agent, model = parts(made)
+def _learned(result: Result) -> dict[str, Arrays]:
+    agent, model = parts(result)
     modules = {
-        "model": model,
+        "model": model and model.ensemble,
         **({"policy": agent.policy, "critic": agent.critic} if agent else {}),
     }
     return {
@@ -131,8 +131,8 @@ def _learned(made: Made) -> dict[str, Arrays]:
     }
 
 
-def _settings(made: Made) -> dict[str, Any]:
-    return {"settings": {name: value for name, value in made.settings.items() if _is_json(value)}}
+def _settings(result: Result) -> dict[str, Any]:
+    return {"settings": {name: value for name, value in result.settings.items() if _is_json(value)}}
 
 
 def _is_json(value: Any) -> bool:

@@ -18,10 +18,10 @@ import filelock
 import safetensors.numpy
 
 from modelgrad import storage
-from modelgrad.agent import Agent
 from modelgrad.data.journal import Journal
 from modelgrad.errors import InputError
-from modelgrad.runs.contents import FORMAT, Made, begins, decode, encode, parts
+from modelgrad.results import ControlResult, Result, evidence_of, parts
+from modelgrad.runs.contents import FORMAT, begins, decode, encode
 from modelgrad.storage import PathLike
 
 # What a run writes: first under a scratch name, then under its own. No other file is ever removed.
@@ -51,7 +51,7 @@ class RunFolder:
         with storage.reading(self.path):
             return self.description.is_file()
 
-    def read(self) -> Made:
+    def read(self) -> Result:
         """The last checkpoint, with every step that has been taken since."""
         if not self.holds_run:
             problem = "holds no run.json" if self.path.is_dir() else "is not a folder"
@@ -66,7 +66,7 @@ class RunFolder:
                 if storage.read_bytes(self.description) == seen:
                     raise
 
-    def open(self) -> Made:
+    def open(self) -> Result:
         """Read the run in order to change it."""
         if self.holds_run:
             self.lock()
@@ -81,14 +81,14 @@ class RunFolder:
                     f"{self.path} already exists. Choose another folder, or ask to overwrite it."
                 )
 
-    def create(self, made: Made, overwrite: bool) -> None:
+    def create(self, result: Result, overwrite: bool) -> None:
         """Begin a run with this checkpoint, in the place of any other."""
         self.check_free(overwrite)
-        if not self.path.exists() and self._appear(made):
+        if not self.path.exists() and self._appear(result):
             return self.lock()
         self.lock()
         self.check_free(overwrite)
-        return self.commit(made, anew=True)
+        return self.commit(result, anew=True)
 
     def lock(self) -> None:
         with storage.writing(self.path):
@@ -100,9 +100,9 @@ class RunFolder:
                     "Wait for that to end, or choose another folder."
                 ) from None
 
-    def commit(self, made: Made, anew: bool = False) -> None:
+    def commit(self, result: Result, anew: bool = False) -> None:
         """Write a checkpoint. If `anew`, the steps and report here are an old run's, and go."""
-        description, arrays = encode(made)
+        description, arrays = encode(result)
         content = storage.to_safetensors(arrays)
         description["sha256"] = hashlib.sha256(content).hexdigest()
         storage.write_bytes(current := self._arrays_file(description), content)
@@ -116,27 +116,23 @@ class RunFolder:
                 with suppress(OSError):
                     path.unlink()
         # For people and their tools. Loading takes the metrics from the checkpoint.
-        records = [record for each in parts(made)[::-1] if each for record in each.metrics]
+        records = [record for each in parts(result)[::-1] if each for record in each.metrics]
         lines = "".join(storage.to_json(record) + "\n" for record in records)
         storage.write_text(self.path / "metrics.jsonl", lines)
 
-    def report(self, made: Made) -> None:
-        agent, model = parts(made)
-        policy, metrics = (agent.policy, agent.metrics) if agent else (None, [])
+    def report(self, result: Result) -> None:
         try:
             from modelgrad.report import write_report
 
-            write_report(
-                self.path / "report.html", made.data, model, policy, made.settings, metrics
-            )
+            write_report(self.path / "report.html", evidence_of(result))
         except Exception as error:  # whatever it is, it must not cost the caller the result
             warnings.warn(f"{self.path} is saved, but its report failed: {error!r}", stacklevel=4)
 
-    def set_aside(self, made: Made) -> Path:
+    def set_aside(self, result: Result) -> Path:
         """Keep what the folder now holds as a run of its own, in a subfolder."""
         path = next(p for n in count(1) if not (p := self.path / f"earlier-{n}").exists())
         with RunFolder(path) as kept:
-            kept.create(made, overwrite=False)
+            kept.create(result, overwrite=False)
             if (report := self.path / "report.html").exists():
                 storage.write_bytes(path / report.name, storage.read_bytes(report))
         return path
@@ -149,11 +145,11 @@ class RunFolder:
                 self._lock_file.unlink(missing_ok=True)
                 self.path.rmdir()
 
-    def _appear(self, made: Made) -> bool:
+    def _appear(self, result: Result) -> bool:
         """Fill the folder under another name, so that it is never seen half made."""
         staged = RunFolder(storage.scratch_for(self.path))
         try:
-            staged.commit(made)
+            staged.commit(result)
             with suppress(OSError):  # as when another process was quicker
                 staged.path.rename(self.path)
                 return True
@@ -174,7 +170,7 @@ class RunFolder:
     def _arrays_file(self, description: dict[str, Any]) -> Path:
         return self.path / f"arrays-{bytes.fromhex(description['sha256']).hex()[:16]}.safetensors"
 
-    def _checkpoint(self, description: Any) -> Made:
+    def _checkpoint(self, description: Any) -> Result:
         version = description.get("format") if isinstance(description, dict) else None
         if type(version) is not int or version < 1:
             raise InputError(
@@ -201,20 +197,20 @@ class RunFolder:
                 f"({' '.join(detail.split())[:200]})."
             ) from error
 
-    def _with_journal(self, made: Made) -> Made:
-        if not (isinstance(made, Agent) and self.journal.exists()):
-            return made
+    def _with_journal(self, result: Result) -> Result:
+        if not (isinstance(result, ControlResult) and self.journal.exists()):
+            return result
         try:
-            journal = Journal(made.data.signals, self.journal)
-            if journal.steps <= made.steps:
-                return made
-            if begins(data := journal.data(), made.data):
-                return replace(made, data=data)
+            journal = Journal(result.data.signals, self.journal)
+            if journal.steps <= result.steps:
+                return result
+            if begins(data := journal.data(), result.data):
+                return replace(result, data=data)
         except (ValueError, IndexError, MemoryError):
             pass
         except OSError as error:
             raise InputError(f"Cannot read {self.journal}: {error.strerror}.") from error
         raise InputError(
             f"{self.journal} is damaged. Move it away to open the run at its last checkpoint, "
-            f"which has {made.steps:,} steps."
+            f"which has {result.steps:,} steps."
         )

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from modelgrad import storage
-from modelgrad.agent import Agent
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.data.journal import Journal
 from modelgrad.data.scaling import Scale, Scaling
@@ -18,8 +17,7 @@ from modelgrad.data.trajectories import Signals, Trajectories
 from modelgrad.envs.interface import Environment
 from modelgrad.envs.spaces import action_bounds, space_to_json
 from modelgrad.errors import InputError
-from modelgrad.runs import HOMES
-from modelgrad.runs.contents import Made
+from modelgrad.results import ControlResult, Result
 from modelgrad.runs.folder import RunFolder
 from modelgrad.settings import TrainSettings
 from modelgrad.storage import PathLike, Throttled
@@ -31,10 +29,10 @@ FIXED = ("method", "kind", "members", "width", "critic")
 class LiveRun(RunFolder):
     def __init__(self, path: PathLike) -> None:
         super().__init__(path)
-        self._saved: Made | None = None
+        self._saved: Result | None = None
         # The saved agent, if `train` made it; and the last round's, if no checkpoint has it yet.
-        self._resumed: Agent | None = None
-        self._unsaved: Agent | None = None
+        self._resumed: ControlResult | None = None
+        self._unsaved: ControlResult | None = None
         self._checkpoints = Throttled(self._catch_up)
         self._undo: Callable[[], None] | None = None
 
@@ -50,7 +48,7 @@ class LiveRun(RunFolder):
     def recall(self, env: Environment, given: Mapping[str, Any]) -> dict[str, Any]:
         """Open the run to be resumed, if there is one. Its settings fill in those not given."""
         self._saved = saved = self.open() if self.holds_run else None
-        if not (isinstance(saved, Agent) and "steps" in saved.settings):
+        if not (isinstance(saved, ControlResult) and "steps" in saved.settings):
             return dict(given)
         self._resumed, earlier = saved, saved.settings
         for name in FIXED:
@@ -65,7 +63,7 @@ class LiveRun(RunFolder):
 
     def begin(
         self, signals: Signals, settings: TrainSettings, overwrite: bool
-    ) -> tuple[Journal, Agent | None]:
+    ) -> tuple[Journal, ControlResult | None]:
         """The journal that the steps go to, and the agent to go on from, if there is one."""
         if self._saved is None:
             return self._start(signals, settings, overwrite), None
@@ -79,15 +77,15 @@ class LiveRun(RunFolder):
         self.commit(agent)
         return journal, agent if agent.trained else None
 
-    def offer(self, agent: Agent) -> None:
+    def offer(self, agent: ControlResult) -> None:
         """Make a checkpoint of a round, unless the last one was too recent for what it cost."""
         self._unsaved = agent
         self._checkpoints.offer()
 
-    def finish(self, agent: Agent) -> None:
+    def finish(self, agent: ControlResult) -> None:
         self._catch_up()
         self.report(agent)
-        HOMES[agent] = self.path.resolve()
+        agent.home = self.path.resolve()
 
     def _catch_up(self) -> None:
         if self._unsaved:
@@ -163,7 +161,7 @@ class _NewJournal(Journal):
             self._started()
 
 
-def _untrained(data: Trajectories, settings: TrainSettings) -> Agent:
+def _untrained(data: Trajectories, settings: TrainSettings) -> ControlResult:
     """What a folder holds until the first round ends. It only ever gives the safe action."""
     signals = data.signals
     assert signals.interface
@@ -171,4 +169,4 @@ def _untrained(data: Trajectories, settings: TrainSettings) -> Agent:
     states, nothing, rewards = (Scale(*np.zeros((2, n))) for n in (len(signals.states), 0, 1))
     actions = Scale.between(*action_bounds(signals.interface.action_space))
     scaling = Scaling(states, actions, nothing, rewards)
-    return Agent(policy, scaling, data, None, None, vars(settings), trained=False)
+    return ControlResult(policy, scaling, data, None, None, vars(settings), trained=False)

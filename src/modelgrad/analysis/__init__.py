@@ -1,0 +1,1 @@
+"""Accuracy, responses, linearisation, and every verdict."""

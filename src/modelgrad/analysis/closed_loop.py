@@ -1,0 +1,126 @@
+"""What the model expects of a regulator: its reach, and its step responses beside a PID's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from modelgrad.controllers.world import imagine
+from modelgrad.regulation.linear import FeatureIndex
+from modelgrad.regulation.regulator import Regulator
+from modelgrad.regulation.world import RigWorld
+
+# Each case has a gain, and steps of extra delay.
+CASES = {
+    "As modelled": (1.0, 0),
+    "Gain 70%": (0.7, 0),
+    "Gain 130%": (1.3, 0),
+    "One more step of delay": (1.0, 1),
+}
+# A step response has not settled if this share of the step is left in its last fifth.
+UNSETTLED = 0.1
+# It is followed for this many times the rig's pace, within these numbers of rows.
+PACES, SHORTEST, LONGEST = 5, 50, 2000
+
+
+def reach(world: RigWorld) -> list[str]:
+    """Sentences on the set points that can be held, and on the limits' margins."""
+    plant, task, scale = world.plant, world.task, world.model.scaling.states
+    names, limits, notes = world.model.signals.states, world.limits, []
+    for end, state in zip(*np.nonzero(np.isfinite(limits.aims)), strict=True):
+        aim = limits.aims[end, state] * scale.unit[state] + scale.centre[state]
+        notes.append(
+            f"To keep {names[state]} {('above', 'below')[end]} {task.limits[end, state]:g}, the "
+            f"controller aims no {('lower', 'higher')[end]} than {aim:.4g}."
+        )
+    if not limits.attainable:
+        return notes
+    # A tracked state's own limit cuts its range exactly. Another's rules out operating points.
+    aims, others = limits.aims, np.delete(np.arange(len(names)), task.tracked)
+    rests = plant.states[((aims[0] <= plant.states) & (plant.states <= aims[1]))[:, others].all(1)]
+    held = scale.restore(np.stack([rests.min(0), rests.max(0)]).clip(*aims))
+    source = "the model can hold, near the data" if plant.settles else "the data covers"
+    for state in task.tracked:
+        low, high = held[:, state]
+        notes.append(f"Set points of {names[state]} that {source}: about {low:.4g} to {high:.4g}.")
+    if len(task.tracked) > 1:
+        notes.append("Not every combination of those set points can be held at once.")
+    return notes
+
+
+@torch.no_grad()
+def responses(world: RigWorld, regulator: Regulator, pid: Regulator) -> dict[str, Any]:
+    """A record of one step of the set points in each case: the ensemble's mean, in user units."""
+    model, plant, tracked = world.model, world.plant, world.task.tracked
+    points, members = np.flatnonzero(world.limits.allowed), model.architecture.members
+    points = points[plant.states[points, tracked[0]].argsort()]
+    first, second = points[len(points) // 4], points[3 * len(points) // 4]
+    steps = min(max(PACES * plant.pace, SHORTEST, round(2 * (world.task.settle or 0))), LONGEST)
+    # The first set point is held for a while, so that the step begins from rest.
+    # Drawn toward the middle, the set points stay within reach of a rig that differs.
+    ends = 0.6 * plant.states[[first, second]] + 0.4 * plant.states[points].mean(0)
+    set_points = np.repeat(ends[:, tracked], [steps, steps + 1], axis=0)
+    gains, late = np.tile(list(CASES.values()), (members, 1)).T[..., None]
+    before = max(Regulator.history, model.architecture.history)
+    scenario = world.sampler.step_test(first, set_points, gains, late, before)
+
+    def played(policy: Regulator) -> dict[str, list]:
+        rollout = imagine(world, policy, scenario, None)
+        states = rollout.observations[steps + 1 : -1, :, : len(model.signals.states)]
+        states, actions = (
+            each.unflatten(1, (members, -1)).mean(1).nan_to_num().permute(1, 2, 0).cpu().numpy()
+            for each in (states, rollout.actions[steps + 1 :])
+        )
+        return {
+            "states": _listed(model.scaling.states.restore(states.mT).mT[:, shown]),
+            "actions": _listed(model.scaling.actions.restore(actions.mT).mT),
+        }
+
+    limited = np.flatnonzero(np.isfinite(world.task.limits).any(0)).tolist()
+    shown = [*tracked, *(state for state in limited if state not in tracked)]
+    return {
+        "stage": "responses",
+        "cases": list(CASES),
+        "states": [model.signals.states[state] for state in shown],
+        "set_points": _listed(model.scaling.states.restore(ends[1])[tracked]),
+        "limits": [
+            [end for end in pair if np.isfinite(end)]
+            for pair in world.task.limits.T[shown].tolist()
+        ],
+        "controller": played(regulator),
+        "pid": played(pid),
+        "pid_gains": _listed(_pid_gains(world, pid)),
+    }
+
+
+def doubts(record: Mapping[str, Any]) -> list[str]:
+    """A warning if a predicted response does not settle. A weak rig may rightly fall short."""
+    set_points = np.array(record["set_points"])[:, None]
+    errors = abs(np.array(record["controller"]["states"])[:, : len(set_points)] - set_points)
+    left = errors[..., -max(1, errors.shape[-1] // 5) :].mean(-1).sum(-1)
+    strong = np.array([gain >= 1 for gain, _ in CASES.values()])
+    failed = np.array(list(CASES))[strong & (left > UNSETTLED * errors[..., 0].sum(-1))]
+    if not len(failed):
+        return []
+    return [
+        f"In the model, a step of the set point has not settled after {errors.shape[-1]} rows "
+        f"({', '.join(failed).lower()}). See the report's step responses before you use this "
+        "controller."
+    ]
+
+
+def _pid_gains(world: RigWorld, pid: Regulator) -> Float[np.ndarray, "tracked action 4"]:
+    """The gains P, I and D, and the gain on the set point itself, in user units and in rows."""
+    places, scaling = FeatureIndex(pid), world.model.scaling
+    direct = (pid.linear.weights[0][0] * pid.sensitivity[:, None] * pid.authority).cpu().numpy()
+    derivative = -np.tensordot(places.lags, direct[places.states[1:, places.tracked]], 1)
+    integral = pid.integral_gain[0].cpu().numpy()
+    gains = np.stack([direct[places.error], integral, derivative, direct[places.set_points[0]]], -1)
+    return gains * np.outer(scaling.states.gain[places.tracked], scaling.actions.unit)[..., None]
+
+
+def _listed(values: np.ndarray) -> list:
+    """With no more digits than float32 has, to keep the run's metrics short."""
+    return values.astype(np.float32).astype(str).astype(float).tolist()

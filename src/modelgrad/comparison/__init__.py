@@ -1,0 +1,1 @@
+"""Many runs of `train` side by side, and their scores."""

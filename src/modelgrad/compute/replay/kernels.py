@@ -1,0 +1,285 @@
+"""Runs a list of float32 instructions: strided copies and sums, matrix products, and maps.
+
+An instruction is five rows of four integers. The first is the operation and three sizes. The others
+are the output and up to three inputs, each an address and three strides in bytes.
+"""
+
+import math
+from enum import IntEnum, auto
+from typing import Any
+
+import numba
+import numpy as np
+from jaxtyping import Int
+
+from modelgrad.compute.replay.simd import LANES, SPAN, fetch_and_add, floats_at, matrix_tile
+
+# A map works through this many numbers at a time, so one short buffer can stand for any scalar.
+CHUNK = 1024
+# A matrix product of this many multiplications is shared between threads, in blocks of rows.
+WORTH_SHARING, PIECE = 2**21, 32
+ZERO, HALF, ONE, TWO = map(np.float32, (0, 0.5, 1, 2))
+LOG2_E, LN_2, EXP_LIMIT = map(np.float32, (1 / math.log(2), math.log(2), 87))
+# The Taylor series of (exp(x) - 1) / x, highest power first.
+EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(7, 0, -1))
+
+compiled: Any = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+helper: Any = numba.njit(error_model="numpy", fastmath={"contract"})
+inlined: Any = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
+_wide_tile, _narrow_tile = matrix_tile(4, SPAN), matrix_tile(8, 1)
+
+# For each instruction, the pieces taken and the pieces done. The last row says which one is posted:
+# its index plus 1, or -1 at the end. With no rows at all, nothing is shared.
+Board = Int[np.ndarray, "instruction+1 2"]
+TAKEN, DONE = 0, 1
+
+
+class Op(IntEnum):
+    COPY = auto()
+    ACCUMULATE = auto()
+    MATMUL = auto()
+    # The rest are maps over contiguous numbers.
+    ADD = auto()
+    MUL = auto()
+    DIV = auto()
+    MUL_ADD = auto()
+    LERP = auto()
+    MAX = auto()
+    MIN = auto()
+    GREATER = auto()
+    AT_LEAST = auto()
+    EQUAL = auto()
+    WHERE = auto()
+    ABS = auto()
+    SQRT = auto()
+    EXP = auto()
+    LOG = auto()
+    SIN = auto()
+    COS = auto()
+    ERF = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    SILU = auto()
+    SILU_BACKWARD = auto()
+
+
+@compiled
+def run(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
+    for index in range(len(program)):
+        instruction = program[index]
+        if instruction[0, 0] > Op.MATMUL.value:
+            _map(instruction)
+        elif instruction[0, 0] < Op.MATMUL.value:
+            _move(instruction)
+        elif len(board) and _work(instruction) >= WORTH_SHARING:
+            _count(board[-1], 0, index + 1 - board[-1, 0])
+            pieces = _take_pieces(instruction, board[index])
+            while _count(board[index], DONE, 0) < pieces:
+                pass
+        else:
+            for batch in range(instruction[0, 1]):
+                _matmul(instruction, batch, np.int64(0), instruction[0, 2])
+
+
+@compiled
+def assist(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
+    """In another thread, take pieces of the matrix products that `run` posts, until told to end.
+
+    `run` waits only for pieces already taken, so an assistant that gets no core costs it little.
+    """
+    helped = posted = np.int64(0)
+    while posted >= 0:
+        if posted > helped:
+            _take_pieces(program[posted - 1], board[posted - 1])
+            helped = posted
+        posted = _count(board[-1], 0, 0)
+
+
+@inlined
+def _count(counters: Int[np.ndarray, " 2"], which: int, more: int) -> int:
+    """Add to a counter that threads share, and return what it held."""
+    return fetch_and_add(np.int64(counters.ctypes.data) + 8 * which, more)
+
+
+@inlined
+def _work(instruction: Int[np.ndarray, "5 4"]) -> int:
+    return instruction[0, 1] * instruction[0, 2] * instruction[0, 3] * instruction[4, 3]
+
+
+@helper
+def _take_pieces(instruction: Int[np.ndarray, "5 4"], counters: Int[np.ndarray, " 2"]) -> int:
+    """Compute blocks of rows until none is left to take. Returns how many there are in all."""
+    rows = instruction[0, 2]
+    blocks = (rows + PIECE - 1) // PIECE
+    piece = _count(counters, TAKEN, 1)
+    while piece < instruction[0, 1] * blocks:
+        first = piece % blocks * PIECE
+        _matmul(instruction, piece // blocks, first, min(first + PIECE, rows))
+        _count(counters, DONE, 1)
+        piece = _count(counters, TAKEN, 1)
+    return instruction[0, 1] * blocks
+
+
+@inlined
+def _corner(instruction: Any, operand: int, batch: int, row: int, column: int) -> Any:
+    at = instruction[operand]
+    return at[0] + batch * at[1] + row * at[2] + column * at[3], at[2], at[3]
+
+
+@numba.njit(fastmath={"reassoc"}, error_model="numpy")
+def _move(instruction: Int[np.ndarray, "5 4"]) -> None:
+    copy, length = instruction[0, 0] == Op.COPY.value, instruction[0, 3]
+    out_step, step = instruction[1, 3] // 4, instruction[2, 3] // 4
+    for batch in range(instruction[0, 1]):
+        for row in range(instruction[0, 2]):
+            out = floats_at(_corner(instruction, 1, batch, row, 0)[0])
+            source = floats_at(_corner(instruction, 2, batch, row, 0)[0])
+            # The common strides get loops of their own, which the compiler then vectorises.
+            if copy and out_step == 1 and step == 1:
+                for i in range(length):
+                    out[i] = source[i]
+            elif copy and out_step == 1 and step == 0:
+                value = source[0]
+                for i in range(length):
+                    out[i] = value
+            elif copy:
+                for i in range(length):
+                    out[i * out_step] = source[i * step]
+            elif out_step == 1 and step == 1:
+                for i in range(length):
+                    out[i] += source[i]
+            elif out_step == 0:
+                total = ZERO
+                for i in range(length):
+                    total += source[i * step]
+                out[0] += total
+            else:
+                for i in range(length):
+                    out[i * out_step] += source[i * step]
+
+
+@helper
+def _matmul(instruction: Int[np.ndarray, "5 4"], batch: int, first: int, stop: int) -> None:
+    # The inner size rides in the bias's column stride, which is otherwise always one float.
+    inner, columns, column = instruction[4, 3], instruction[0, 3], 0
+    while column < columns:
+        wide = columns - column >= SPAN * LANES
+        for row in range(first, stop, 4 if wide else 8):
+            extent = stop - row, inner, columns - column
+            out = _corner(instruction, 1, batch, row, column)
+            a = _corner(instruction, 2, batch, row, 0)
+            b = _corner(instruction, 3, batch, 0, column)
+            address, stride, _ = _corner(instruction, 4, batch, row, 0)
+            if wide:
+                _wide_tile(extent, out, a, b, (address + 4 * column, stride, stride))
+            else:
+                _narrow_tile(extent, out, a, b, (address + 4 * column, stride, stride))
+        column += SPAN * LANES if wide else LANES
+
+
+@inlined
+def _exp_parts(x: np.float32) -> tuple[np.float32, np.float32]:
+    """(p, q) with exp(x) = p + p q. The C library's exp would keep the loops from vectorising."""
+    x = -EXP_LIMIT if x < -EXP_LIMIT else EXP_LIMIT if x > EXP_LIMIT else x
+    power = np.floor(x * LOG2_E + HALF)
+    rest, series = x - power * LN_2, ZERO
+    for coefficient in EXP_SERIES:
+        series = (series + coefficient) * rest
+    return np.int32((np.int32(power) + 127) << 23).view(np.float32), series
+
+
+@inlined
+def _exp(x: np.float32) -> np.float32:
+    scale, series = _exp_parts(x)
+    return scale + scale * series
+
+
+@inlined
+def _tanh(x: np.float32) -> np.float32:
+    scale, series = _exp_parts(TWO * x)
+    grown = scale - ONE + scale * series
+    return grown / (grown + TWO)
+
+
+@inlined
+def _silu_slope(x: np.float32) -> np.float32:
+    gate = ONE / (ONE + _exp(-x))
+    return gate * (ONE + x * (ONE - gate))
+
+
+@helper
+def _map(instruction: Int[np.ndarray, "5 4"]) -> None:
+    op, length = instruction[0, 0], instruction[0, 3]
+    for start in range(0, length, CHUNK):
+        out = floats_at(instruction[1, 0] + start * instruction[1, 3])
+        a = floats_at(instruction[2, 0] + start * instruction[2, 3])
+        b = floats_at(instruction[3, 0] + start * instruction[3, 3])
+        c = floats_at(instruction[4, 0] + start * instruction[4, 3])
+        size = min(CHUNK, length - start)
+        if op == Op.ADD.value:
+            for i in range(size):
+                out[i] = a[i] + b[i]
+        elif op == Op.MUL.value:
+            for i in range(size):
+                out[i] = a[i] * b[i]
+        elif op == Op.DIV.value:
+            for i in range(size):
+                out[i] = a[i] / b[i]
+        elif op == Op.MUL_ADD.value:
+            for i in range(size):
+                out[i] = a[i] * b[i] + c[i]
+        elif op == Op.LERP.value:
+            for i in range(size):
+                out[i] = a[i] + c[i] * (b[i] - a[i])
+        elif op == Op.MAX.value:  # like PyTorch, MAX and MIN pass a NaN on
+            for i in range(size):
+                out[i] = a[i] if (a[i] > b[i]) | (a[i] != a[i]) else b[i]
+        elif op == Op.MIN.value:
+            for i in range(size):
+                out[i] = a[i] if (a[i] < b[i]) | (a[i] != a[i]) else b[i]
+        elif op == Op.GREATER.value:
+            for i in range(size):
+                out[i] = ONE if a[i] > b[i] else ZERO
+        elif op == Op.AT_LEAST.value:
+            for i in range(size):
+                out[i] = ONE if a[i] >= b[i] else ZERO
+        elif op == Op.EQUAL.value:
+            for i in range(size):
+                out[i] = ONE if a[i] == b[i] else ZERO
+        elif op == Op.WHERE.value:
+            for i in range(size):
+                yes, no = b[i], c[i]
+                out[i] = yes if a[i] != ZERO else no
+        elif op == Op.ABS.value:
+            for i in range(size):
+                out[i] = abs(a[i])
+        elif op == Op.SQRT.value:
+            for i in range(size):
+                out[i] = math.sqrt(a[i])
+        elif op == Op.EXP.value:
+            for i in range(size):
+                out[i] = _exp(a[i])
+        elif op == Op.LOG.value:
+            for i in range(size):
+                out[i] = math.log(a[i])
+        elif op == Op.SIN.value:
+            for i in range(size):
+                out[i] = math.sin(a[i])
+        elif op == Op.COS.value:
+            for i in range(size):
+                out[i] = math.cos(a[i])
+        elif op == Op.ERF.value:
+            for i in range(size):
+                out[i] = math.erf(a[i])
+        elif op == Op.TANH.value:
+            for i in range(size):
+                out[i] = _tanh(a[i])
+        elif op == Op.SIGMOID.value:
+            for i in range(size):
+                out[i] = ONE / (ONE + _exp(-a[i]))
+        elif op == Op.SILU.value:
+            for i in range(size):
+                out[i] = a[i] / (ONE + _exp(-a[i]))
+        elif op == Op.SILU_BACKWARD.value:
+            for i in range(size):
+                out[i] = a[i] * _silu_slope(b[i])

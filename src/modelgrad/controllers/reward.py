@@ -1,0 +1,107 @@
+"""The user's own reward, as an expression or a function, made to serve imagined rollouts."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from modelgrad.controllers.expression import Columns, Formula, parse
+from modelgrad.controllers.world import Rollout, Scenario, World
+from modelgrad.errors import InputError, suggest
+from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.outcomes import Column
+
+
+class Reward:
+    """Reads standard units, and gives the reward centred and near 1 in size: `unit` is its 1."""
+
+    def __init__(self, given: str | Callable[..., Any], model: Ensemble, smooth: bool) -> None:
+        """The reward is tried on the data first. If `smooth`, it must have a gradient there."""
+        signals, scaling, data = model.signals, model.scaling, model.data
+        self.names = [*signals.states, *signals.actions, *signals.disturbances]
+        if not (isinstance(given, str) or callable(given)):
+            raise InputError(f"reward must be an expression or a function, not {given!r}.")
+        adapt: Callable[..., Formula] = parse if isinstance(given, str) else _adapted
+        self.formula = adapt(given, self.names)
+        scales = scaling.states, scaling.actions, scaling.disturbances
+        self.centres = [float(each) for scale in scales for each in scale.centre]
+        self.units = [float(each) for scale in scales for each in scale.unit]
+
+        rows = np.hstack([data.states, data.actions, data.disturbances])[data.step_rows]
+        table = torch.tensor(rows[None], dtype=torch.float32, device=model.dynamics.change.device)
+        values = self._tried(table.requires_grad_())
+        self._require(values.isfinite()[0], rows, "is not a finite number")
+        if smooth:
+            slopes = torch.autograd.grad((values + 0 * table.sum(-1)).sum(), table)[0][0]
+            self._require(slopes.isfinite().all(1), rows, "has no finite slope")
+            if not slopes[:, : len(signals.states) + len(signals.actions)].any():
+                raise InputError(
+                    "reward does not change smoothly with any state or action in the data, so it "
+                    "has no gradient to follow. Use a smooth one, such as -abs(x - 1), or "
+                    "method='cem'."
+                )
+        spread, centre = torch.std_mean(values.detach().double(), correction=0)
+        self.centre, self.unit = float(centre), float(spread) or 1.0
+
+    def __call__(self, *parts: Float[Tensor, "time row _"]) -> Column:
+        """From the states, the actions and the disturbances."""
+        columns = zip(torch.cat(parts, -1).unbind(-1), self.units, self.centres, strict=True)
+        values = self._of([column * unit + centre for column, unit, centre in columns])
+        return ((values - self.centre) / self.unit)[..., None]
+
+    def _of(self, columns: Sequence[Tensor]) -> Float[Tensor, "time row"]:
+        return self.formula(dict(zip(self.names, columns, strict=True)))
+
+    def _require(
+        self, sound: Bool[Tensor, " row"], rows: Float[np.ndarray, "row column"], fault: str
+    ) -> None:
+        if not sound.all():
+            row = zip(self.names, rows[int(sound.int().argmin())], strict=True)
+            shown = ", ".join(f"{name} = {value:.4g}" for name, value in row)
+            raise InputError(f"reward {fault} where {shown}, as in the data.")
+
+    def _tried(self, table: Float[Tensor, "1 row column"]) -> Float[Tensor, "1 row"]:
+        advice = f"It is given a PyTorch tensor for each of {', '.join(map(repr, self.names))}"
+        try:
+            values = self._of(table.unbind(-1))
+        except (TypeError, RuntimeError, LookupError, AttributeError) as error:
+            raise InputError(f"The reward function failed with {error!r}. {advice}.") from error
+        if not (isinstance(values, Tensor) and values.shape == table.shape[:2]):
+            raise InputError(f"The reward function gave no reward for each row. {advice}.")
+        return values.float()
+
+
+def _adapted(function: Callable[..., Any], names: Sequence[str]) -> Formula:
+    """A function takes the columns that its parameters name, or else one mapping of them all."""
+    parameters = inspect.signature(function).parameters.values()
+    wanted = [each.name for each in parameters if each.name in names]
+    others = [each for each in parameters if each.name not in names and each.default is each.empty]
+    if any(each.kind is each.VAR_KEYWORD for each in others):
+        wanted = list(names)
+    elif len(others) == 1 and not wanted:
+        return function
+    elif others:
+        name = others[0].name
+        raise InputError(f"reward takes {name!r}, which is no column. {suggest(name, names)}")
+
+    def formula(columns: Columns) -> Tensor:
+        return function(**{name: columns[name] for name in wanted})
+
+    return formula
+
+
+class Rewarded(World):
+    """An environment's model with the user's reward in place of the learned one."""
+
+    def __init__(self, model: Ensemble, reward: Reward) -> None:
+        super().__init__(model, model.replay())
+        self.reward, self.reward_unit = reward, reward.unit
+        self.forfeit.fill_(-reward.centre / reward.unit * model.terminates)
+
+    def score(self, rollout: Rollout, scenario: Scenario) -> tuple[Column, Column]:
+        rewards = self.reward(rollout.observations[:-1], rollout.actions)
+        return rewards, super().score(rollout, scenario)[1]

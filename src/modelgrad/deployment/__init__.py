@@ -1,0 +1,1 @@
+"""A controller where it runs: the guard, `predict`, and each export."""

@@ -1,0 +1,150 @@
+"""A guarded policy for Python callers: Gymnasium's values in and out, in microseconds."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from jaxtyping import Float
+
+from modelgrad.compute.capture import Captured
+from modelgrad.deployment.guard import ABSURD, FAULT_AFTER, Guarded
+from modelgrad.envs.spaces import flatten_observations, is_batch
+from modelgrad.errors import InputError, SensorFault
+
+State = Float[np.ndarray, "row state"]
+# Each size of batch has a recording of its own. This many are kept.
+RECORDINGS = 16
+
+
+class Call:
+    """One method of a guarded policy, recorded for a number of rows, with its inputs as arrays."""
+
+    def __init__(self, method: Callable[..., Any], rows: int, sizes: list[int]) -> None:
+        self._captured = Captured(lambda row: [torch.cat(method(*row.split(sizes, -1)), -1)])
+        with torch.inference_mode(False), torch.no_grad():
+            self._packed = torch.zeros(rows, sum(sizes))
+            # Recording rounds differently from replaying, so no caller gets the first result.
+            self._captured(self._packed)
+        # `extra` is the noise of a draw, or the action that is followed.
+        self.centred, self.state, self.extra = (t.numpy() for t in self._packed.split(sizes, -1))
+        # Bad observations in a row, for a caller who passes no state.
+        self.misses = np.zeros(rows, np.float32)
+
+    def run(self) -> Float[np.ndarray, "row result"]:
+        return self._captured(self._packed)[0].numpy().copy()
+
+
+class Predictor:
+    def __init__(self, guarded: Guarded, seed: int) -> None:
+        self.guarded, self._random = guarded, np.random.default_rng(seed)
+        self._values, self._remembers = len(guarded.safe), guarded.policy.memory_size > 0
+        space = guarded.action_space
+        self._shape, self._dtype = space.shape or (), space.dtype
+        self._discrete = isinstance(space, spaces.Discrete)
+        self._call = lru_cache(RECORDINGS)(self._record)
+        # A recording works in buffers of its own, so two threads must take turns.
+        self._turn = threading.Lock()
+
+    def predict(
+        self, observation: Any, state: State | None, episode_start: Any, deterministic: bool
+    ) -> tuple[Any, State | None]:
+        flat, batched = self._flatten(observation)
+        with self._turn:
+            call = self._call("decide" if deterministic else "draw", len(flat))
+            self._fill(call, flat, state, episode_start)
+            if not deterministic:
+                call.extra[:] = self._random.standard_normal(call.extra.shape)
+            result = call.run()
+            misses = result[:, self._values]
+            call.misses[:] = 0 if self._remembers and state is not None else misses
+        actions = result[:, : self._values].reshape(len(flat), *self._shape)
+        if self._dtype == np.float64:  # float32 may have no number between close bounds
+            low, high = (bound.reshape(self._shape) for bound in self.guarded.actions.range)
+            actions = np.minimum(np.maximum(actions, low), high)
+        actions = actions.astype(self._dtype)
+        action = actions if batched else actions[0] if self._discrete else actions[0, ...]
+        following = result[:, self._values :] if self._remembers else None
+        if np.count_nonzero(misses):
+            self._check(flat, state, misses, action, following)
+        return action, following
+
+    def follow(self, observation: Any, applied: Any, state: State | None) -> State | None:
+        flat, _ = self._flatten(observation)
+        try:
+            values = np.asarray(applied, float).reshape(len(flat), self._values)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"applied must hold {self._values} numbers for each observation, not {applied!r}."
+            ) from error
+        if not self._remembers:
+            return None
+        with self._turn:
+            call = self._call("follow", len(flat))
+            self._fill(call, flat, state, None)
+            call.extra[:] = values
+            return call.run()
+
+    def _record(self, name: str, rows: int) -> Call:
+        guarded = self.guarded
+        sizes = [len(guarded.names), guarded.state_size]
+        if name == "follow":
+            return Call(
+                lambda seen, state, applied: [guarded.follow(seen, applied, state)],
+                rows,
+                [*sizes, self._values],
+            )
+        if name == "draw":
+            return Call(guarded, rows, [*sizes, guarded.policy.head.size])
+        return Call(lambda seen, state, _: guarded(seen, state), rows, [*sizes, 0])
+
+    def _flatten(self, observation: Any) -> tuple[Float[np.ndarray, "row observation"], bool]:
+        space = self.guarded.observation_space
+        try:
+            batched, flat = is_batch(space, observation), flatten_observations(space, observation)
+            if not len(flat):
+                raise ValueError("the batch is empty")
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            interface = self.guarded.signals.interface
+            own = interface and space is interface.observation_space
+            raise InputError(
+                f"The observation does not fit this agent: {error}. "
+                f"It takes {space if own else list(self.guarded.names)}."
+            ) from error
+        return flat, batched
+
+    def _fill(self, call: Call, flat: np.ndarray, state: State | None, episode_start: Any) -> None:
+        call.centred[:] = flat - self.guarded.centre
+        try:
+            if state is None or not self._remembers:
+                call.state[:] = 0
+                call.state[:, 0] = call.misses
+            else:
+                call.state[:] = np.asarray(state).reshape(call.state.shape)
+            if episode_start is not None and state is not None:
+                call.state[np.asarray(episode_start, bool).reshape(-1)] = 0
+        except (ValueError, TypeError, IndexError) as error:
+            raise InputError(
+                f"For {len(flat)} observations, state must be what the last call returned, of "
+                f"shape {call.state.shape}, and episode_start must hold {len(flat)} flags."
+            ) from error
+
+    def _check(
+        self, flat: np.ndarray, given: Any, misses: np.ndarray, action: Any, state: State | None
+    ) -> None:
+        """Raise if a step that went wrong was more than a glitch."""
+        if given is not None and not np.isfinite(given).all():
+            raise InputError("state is not finite. Pass what the last call returned, or None.")
+        if misses.max() >= FAULT_AFTER:
+            bad = np.flatnonzero(~(abs(flat[misses.argmax()]) < ABSURD))
+            names = ", ".join(repr(self.guarded.names[column]) for column in bad)
+            raise SensorFault(
+                f"{FAULT_AFTER} observations in a row were unusable"
+                f"{names and f' (no valid number for {names})'}. "
+                "Check the sensor. This error's `action` is the safe action.",
+                action,
+                state,
+            )

@@ -1,0 +1,30 @@
+"""`fit`: a model from what `collect` or `read` returned."""
+
+from typing import Any
+
+from modelgrad.compute.runtime import Random, choose_device, learning
+from modelgrad.data.trajectories import Trajectories
+from modelgrad.errors import InputError
+from modelgrad.model import Model
+from modelgrad.models.selection import FEWEST_STEPS, default_width, fit_environment
+from modelgrad.settings import FitSettings
+
+
+def fit(data: Trajectories, **options: Any) -> Model:
+    """Learn a model from what `collect` or `read` returned. Options: see `FitSettings`."""
+    settings = FitSettings.of(options)
+    if not isinstance(data, Trajectories):
+        raise InputError(f"fit takes what collect or read returns, not a {type(data).__name__}.")
+    if data.steps < FEWEST_STEPS:
+        raise InputError(f"Too few rows: fit needs {FEWEST_STEPS} steps, and has {data.steps}.")
+    width = settings.width or default_width(data.signals)
+    random = Random(settings.seed, choose_device(settings.device, width))
+    with learning():
+        if data.signals.interface is None:
+            from modelgrad.identification.estimation import identify
+
+            ensemble, metrics = identify(data, settings, random)
+        else:
+            fitter = fit_environment(data, settings, random)
+            ensemble, metrics = fitter.model, fitter.metrics
+    return Model(ensemble.snapshot(), vars(settings), metrics)

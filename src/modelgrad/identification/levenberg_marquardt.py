@@ -1,0 +1,126 @@
+"""Levenberg-Marquardt steps that make a cell's free runs follow the log."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from modelgrad.identification.sensitivity import Cell, Matrix
+from modelgrad.identification.shooting import Errors, Segments
+
+# The sign of the steady gain from an input to a state, by their places.
+Signs = Mapping[tuple[int, int], int]
+
+# An error beyond this many typical ones counts in proportion, not by its square.
+OUTLIER = 3.0
+# Errors this small, in standard units, are as good as none.
+EXACT = 1e-5
+# Refining ends when two steps in a row gain less than this share of the cost.
+STALLED = 1e-3
+# A gain of stated sign is pushed this far from 0, in standard units.
+LEAST_GAIN = 0.02
+
+
+def refine(
+    cell: Cell,
+    segments: Segments,
+    counted: Bool[np.ndarray, "run kept"],
+    steps: int,
+    penalty: float,
+    signs: Signs,
+) -> tuple[Cell, int]:
+    """Lower the weighted squares of the counted errors, plus `penalty` times those of the hidden
+    layer's weights. Returns the cell, and the number of steps that it took."""
+    (pull, home), errors = _prior(cell, penalty), segments.errors(cell)
+    damping, stalls, taken = 1e-2, 0, 0
+
+    def cost(cell: Cell, misses: Errors) -> float:
+        wrong = sum((miss**2).sum() for miss, _ in _wrong_gains(cell, segments, signs, False))
+        return (misses**2).sum() + wrong + pull @ (cell.weights - home) ** 2
+
+    while taken < steps and stalls < 2:
+        emphasis, taken = _emphasis(errors, counted), taken + 1
+        misses = errors * emphasis
+        before = cost(cell, misses)
+        curvature, gradient = (
+            torch.from_numpy(np.diag(pull)),
+            torch.from_numpy(pull * (cell.weights - home)),
+        )
+        for miss, slopes in _linearised(cell, segments, misses, emphasis, signs):
+            curvature.addmm_(slopes.T, slopes)
+            gradient.addmv_(slopes.T, miss)
+        for _ in range(12):
+            factor, failed = torch.linalg.cholesky_ex(curvature + damping * torch.eye(len(pull)))
+            if not failed:
+                step = torch.cholesky_solve(gradient[:, None], factor)[:, 0].numpy()
+                moved = replace(cell, weights=cell.weights - step)
+                errors = segments.errors(moved)
+                if (after := cost(moved, errors * emphasis)) < before:
+                    break
+            damping *= 4
+        else:
+            break
+        cell, damping = moved, max(damping / 3, 1e-10)
+        stalls = stalls + 1 if after > (1 - STALLED) * before else 0
+    return cell, taken
+
+
+def _prior(cell: Cell, penalty: float) -> tuple[Float[np.ndarray, " weight"], ...]:
+    """How hard each weight is pulled, and to where: back to a hidden layer that does nothing."""
+    pulled = replace(cell, weights=np.zeros_like(cell.weights))
+    home = replace(cell, weights=np.array(cell.weights if cell.home is None else cell.home))
+    home.parts[3][:] = 0
+    gain, linear, first, last = pulled.parts
+    gain[:], linear[:], first[:], last[:] = 1e-7, penalty * 0.03, penalty, penalty
+    return pulled.weights, home.weights
+
+
+def _emphasis(errors: Errors, counted: Bool[np.ndarray, "run kept"]) -> Errors:
+    """Weights that bring the sum of squares near 1.
+
+    As in maximum likelihood, an error is set against the typical one of its state up to its time in
+    the run. Outliers are held back as by Huber's loss.
+    """
+    squares = errors**2 * counted[..., None]
+    counts = counted.sum(0).cumsum().clip(1)[:, None]
+    typical = squares.sum(0).cumsum(0) / counts + EXACT**2
+    weights = counted[..., None] / np.maximum(typical, np.sqrt(squares * typical) / OUTLIER)
+    return np.sqrt(weights / (counts[-1] * errors.shape[2]))
+
+
+def _linearised(
+    cell: Cell, segments: Segments, misses: Errors, emphasis: Errors, signs: Signs
+) -> Iterator[tuple[Float[Tensor, " miss"], Float[Tensor, "miss weight"]]]:
+    for runs, slopes in segments.slopes(cell):
+        slopes *= emphasis[runs, ..., None]
+        yield torch.from_numpy(misses[runs].ravel()), torch.from_numpy(slopes).flatten(0, 2)
+    for miss, slopes in _wrong_gains(cell, segments, signs, True):
+        yield torch.from_numpy(miss), torch.from_numpy(slopes)
+
+
+def _wrong_gains(
+    cell: Cell, segments: Segments, signs: Signs, derivatives: bool
+) -> Iterator[tuple[Float[np.ndarray, " miss"], Matrix]]:
+    """For each stated sign, how far step responses end on the wrong side, with the derivatives.
+
+    They start from a few of the segments, whose inputs then stay as they are or at their mean.
+    """
+    if not signs:
+        return
+    few = slice(None, None, 1 + len(segments.opening) // 12)
+    measured, opening = segments.measured[few].copy(), segments.opening[few].copy()
+    history, times = measured.shape[1] - 1, np.array([1, 2, 4, 8]) * (segments.times[-1] // 2 + 1)
+    held = segments.arrived[few][:, np.arange(history + times[-1] + 1).clip(max=history)]
+    held[::2, history:] = 0
+    shape = (2, len(opening), len(times), measured.shape[2], len(cell.weights) * derivatives)
+    for (column, state), sign in signs.items():
+        ends, slopes = np.empty(shape[:-1]), np.empty(shape)
+        for side, nudge in enumerate((-0.5, 0.5)):
+            arrived = held.copy()
+            arrived[:, history:, column] += nudge
+            ends[side] = cell.run(measured, arrived, opening, times, slopes[side])
+        gain, slope = (sign * (up - down)[:, :, state] / LEAST_GAIN for down, up in (ends, slopes))
+        yield (gain - 1)[gain < 1], slope[gain < 1]

@@ -1,0 +1,289 @@
+"""Choosing a cell for a log by held-out free runs: its order, dead times, integrators and bends.
+
+Linear cells come first, since they cost little. A hidden layer then starts from each of the better
+ones, and is kept only if it predicts better than they do.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from modelgrad.identification.sensitivity import Cell
+from modelgrad.identification.subspace import Autoregression
+from modelgrad.identification.validation import MOST_WEIGHTS, Candidate, CrossValidation
+
+# In the logarithm of the error: what a larger cell must gain, and what a simpler form may lose.
+GAIN, AFFINE_CREDIT, INTEGRATOR_CREDIT, SETBACK = 0.03, 0.1, 0.7, 0.2
+# The first penalty on the hidden layer's squared weights, over the number of rows.
+PENALTY = 6.0
+STEPS = 15
+# The share of the budget by which each stage ends.
+LINEAR, NONLINEAR, PENALTIES, RESTARTS, POLISH = 0.15, 0.45, 0.55, 0.6, 0.85
+
+Families = Sequence[Sequence[Autoregression]]
+
+
+def choose_cells(
+    validation: CrossValidation,
+    families: Families,
+    latents: Sequence[int],
+    members: int,
+    width: int,
+) -> Candidate:
+    """A cell for each member, with one of these numbers of hidden numbers, and at most this wide.
+
+    A family is the first guesses that share their dead times. On a long log, one member's stretches
+    are enough to choose by, and the others join at the end with hidden units of their own.
+    """
+    orders = _linear_orders(
+        validation, families, latents, members if validation.log_is_short else 1
+    )
+    linear = _integrating(validation, _simplest(chain(*orders)), slack=0.1)
+    width = min(width, room_for_units(linear.cell))
+    if width >= 2:
+        narrow = width if validation.log_is_short else width * 2 // 3
+        nonlinear = _best_nonlinear(
+            validation, orders, narrow, len(linear.cell.radians) + latents[-1]
+        )
+        if nonlinear.score < linear.score - GAIN:
+            return _polished(validation, _restarted(validation, nonlinear), members, width)
+    return _polished(validation, linear, members, 0)
+
+
+def room_for_units(cell: Cell) -> int:
+    """How many more hidden units Gauss-Newton steps could fit."""
+    return (MOST_WEIGHTS - len(cell.weights)) // sum(cell.parts[1].shape)
+
+
+def shortest_history(validation: CrossValidation, candidate: Candidate) -> int:
+    """The fewest rows from which the observer predicts as well as from all."""
+    longest, score = validation.spans.history, validation.held_out(candidate.cells)
+    for history in (0, longest // 4, longest // 2):
+        if validation.held_out(candidate.cells, history) < score + 0.005:
+            return history
+    return longest
+
+
+def _best(candidates: Iterable[Candidate]) -> Candidate:
+    return min(candidates, key=lambda candidate: candidate.score)
+
+
+def _simplest(
+    candidates: Iterable[Candidate], charge: float = GAIN, affine: float = AFFINE_CREDIT
+) -> Candidate:
+    """The best, once size is charged for, and forms that carry over to new inputs are credited."""
+
+    def charged(candidate: Candidate) -> float:
+        cell = candidate.cell
+        credit = INTEGRATOR_CREDIT * (cell.reads == 0).sum() + affine * cell.is_affine
+        return candidate.score + charge * len(cell.reads) - credit
+
+    return min(candidates, key=charged)
+
+
+def _linear_orders(
+    validation: CrossValidation, families: Families, latents: Sequence[int], members: int
+) -> list[list[Candidate]]:
+    """A linear cell for each family at each order, until two orders in a row bring nothing."""
+    orders: list[list[Candidate]] = []
+    for latent in latents:
+        rivals = []
+        for place, family in enumerate(families):
+            starts = [guess.cell(latent) for guess in family]
+            if orders:
+                starts.append(
+                    _grown(validation, orders[-1][place].cell, len(starts[0].stride), 0.2)
+                )
+            fitted = [_lengthened(validation, [start], 0.0, steps=6).cell for start in starts]
+            cell = min(fitted, key=lambda each: validation.seen(0, each))
+            rivals.append(
+                _with_best_delays(validation, validation.candidate([cell] * members, STEPS), LINEAR)
+            )
+        orders.append(rivals)
+        if _simplest(chain(*orders)) not in chain(*orders[-2:]) or validation.spent > LINEAR:
+            break
+    return orders
+
+
+def _best_nonlinear(
+    validation: CrossValidation, orders: Sequence[Sequence[Candidate]], width: int, largest: int
+) -> Candidate:
+    """The best cell with a hidden layer, and with a core of at most `largest` numbers.
+
+    A linear cell's error hides what its order lacks, so the orders are tried anew, from the lowest.
+    """
+    lean = _simplest(chain(*orders), charge=0.3)
+    untried = [order for order in orders if _best(order).score < lean.score + 1]
+    candidates: list[Candidate] = []
+    while not candidates or validation.spent < NONLINEAR:
+        leader = _simplest(candidates) if candidates else None
+        for start in _starts(validation, untried.pop(0)) if untried else []:
+            # Where an integrator leads, a cell that reads the level could win only by rote.
+            by_rote = candidates and start.cell.reads.min() > _simplest(candidates).cell.reads.min()
+            if not candidates or (validation.spent < NONLINEAR and not by_rote):
+                candidates.append(
+                    _with_hidden_layer(
+                        validation, start, width, _simplest(candidates) if candidates else None
+                    )
+                )
+        if leader and (core := len(leader.cell.stride) + 1) <= largest:
+            cells = [_grown(validation, cell, core, 0.5) for cell in leader.cells]
+            candidates.append(validation.candidate(cells, STEPS, PENALTY))
+        if _simplest(candidates) is leader and lean not in chain(*untried):
+            break
+    return _with_best_penalty(validation, _simplest(candidates))
+
+
+def _with_hidden_layer(
+    validation: CrossValidation, start: Candidate, width: int, leader: Candidate | None
+) -> Candidate:
+    """A linear cell with a hidden layer that reads the inputs, or one that does not.
+
+    The leader's way comes first, and the other only if that makes a new leader.
+    """
+    candidates = []
+    for affine in (False, True) if leader and not leader.cell.is_affine else (True, False):
+        cells = [
+            (c.affine() if affine else c).widened(width, validation.random) for c in start.cells
+        ]
+        candidates.append(_lengthened(validation, cells, PENALTY))
+        if leader and _simplest([leader, candidates[0]]) is leader:
+            break
+    # An integrator adds up whatever error a new kind of input brings.
+    credit = AFFINE_CREDIT if start.cell.reads.all() else 2 * INTEGRATOR_CREDIT
+    return _with_best_delays(validation, _simplest(candidates, affine=credit), NONLINEAR)
+
+
+def _starts(validation: CrossValidation, order: Sequence[Candidate]) -> list[Candidate]:
+    """The linear cells of one order that deserve a hidden layer."""
+    best = _best(order)
+    rivals = [each for each in order if each.score < best.score + 0.2]
+    rivals = [each for each in rivals if each.cell.delays != best.cell.delays]
+    return list(
+        dict.fromkeys([_integrating(validation, best, slack=INTEGRATOR_CREDIT), best, *rivals])
+    )
+
+
+def _integrating(validation: CrossValidation, candidate: Candidate, slack: float) -> Candidate:
+    """Make a linear cell blind to each state's level, where that loses less than `slack`."""
+    for state in np.flatnonzero(candidate.cell.reads[: len(candidate.cell.radians)]).tolist():
+        if (
+            candidate.cell.reads == 0
+        ).sum() < validation.spans.integrators and validation.spent < NONLINEAR:
+            blind = _lengthened(
+                validation, [cell.integrating(state) for cell in candidate.cells], 0.0
+            )
+            candidate = blind if blind.score < candidate.score + slack else candidate
+    return candidate
+
+
+def _with_best_delays(validation: CrossValidation, candidate: Candidate, until: float) -> Candidate:
+    """Move each dead time in shrinking steps. A longer one must earn its place."""
+
+    def fitted(cell: Cell) -> tuple[float, Cell]:
+        cell = validation.fit(
+            cell, 0, validation.batch(cell.delays, even=True), 6, candidate.penalty
+        )
+        return validation.seen(0, cell) + 0.002 * math.sqrt(sum(cell.delays)), cell
+
+    given = candidate.cell.delays
+    if not any(given) or validation.spent > until:
+        return candidate
+    score, cell = fitted(candidate.cell)
+    for column in np.flatnonzero(given):
+        step = math.ceil(given[column] / 4)
+        while step and validation.spent < until:
+            for delay in (cell.delays[column] - step, cell.delays[column] + step):
+                delays = (*cell.delays[:column], delay, *cell.delays[column + 1 :])
+                possible = 0 <= delay <= validation.spans.delay
+                if possible and (moved := fitted(replace(cell, delays=delays)))[0] < score:
+                    score, cell = moved
+                    break
+            else:
+                step //= 2
+    if cell.delays == given:
+        return candidate
+    cells = [cell, *(replace(each, delays=cell.delays) for each in candidate.cells[1:])]
+    return _best([candidate, validation.candidate(cells, STEPS, candidate.penalty)])
+
+
+def _with_best_penalty(validation: CrossValidation, candidate: Candidate) -> Candidate:
+    """The highest penalty that predicts about as well as any. Lower ones are tried first.
+
+    An integrator adds up the error of every needless bend, so smoothness may cost it more.
+    """
+    candidates, slack = [candidate], GAIN if candidate.cell.reads.all() else INTEGRATOR_CREDIT / 2
+    for factor in (1 / 5, 5):
+        path = [candidate]
+        while len(path) < 4 and validation.spent < PENALTIES:
+            path.append(validation.candidate(path[-1].cells, STEPS, path[-1].penalty * factor))
+            if _best(path).score < min(each.score for each in path[-2:]) - slack:
+                break
+        candidates += path
+        if _best(path).score < candidate.score - 2 * slack:
+            break
+    good = (each for each in candidates if each.score <= _best(candidates).score + slack)
+    return max(good, key=lambda each: each.penalty)
+
+
+def _restarted(validation: CrossValidation, candidate: Candidate) -> Candidate:
+    """Draw the hidden layer anew a few times. Each member keeps the best fit to its own rows."""
+    cells = list(candidate.cells)
+    plain = _lengthened(validation, [cell.narrowed() for cell in cells], 0.0).cells
+    for _ in range(3):
+        if validation.spent > RESTARTS:
+            break
+        fresh = [cell.widened(candidate.cell.width, validation.random) for cell in plain]
+        for member, cell in enumerate(_lengthened(validation, fresh, candidate.penalty).cells):
+            cells[member] = min(cells[member], cell, key=partial(validation.seen, member))
+    return validation.judged(cells, candidate.penalty)
+
+
+def _polished(
+    validation: CrossValidation, candidate: Candidate, members: int, width: int
+) -> Candidate:
+    """A cell for every member, fitted to large batches of long runs while that helps it."""
+    cells = [
+        candidate.cells[m % len(candidate.cells)].widened(width, validation.random)
+        for m in range(members)
+    ]
+    scores = np.array([validation.seen(*each) for each in enumerate(cells)])
+    rounds = [(2, validation.spans.horizon), *[(4, validation.spans.reach)] * 4]
+    for turn, (size, horizon) in enumerate(rounds):
+        before, segments = scores.mean(), validation.batch(candidate.cell.delays, size, horizon)
+        for member, cell in enumerate(cells):
+            fitted = validation.fit(
+                cell, member, segments, STEPS if validation.spent < 1 else 2, candidate.penalty
+            )
+            # More rows and longer runs are the better guide, unless the fit has plainly gone wrong.
+            if (score := validation.seen(member, fitted)) < scores[member] + SETBACK:
+                cells[member], scores[member] = fitted, score
+        candidate = validation.judged(list(cells), candidate.penalty)
+        if validation.spent > 1 or (
+            turn and (validation.spent > POLISH or scores.mean() > before - 0.01)
+        ):
+            break
+    return candidate
+
+
+def _lengthened(
+    validation: CrossValidation, cells: Sequence[Cell], penalty: float, steps: int = STEPS
+) -> Candidate:
+    """Short runs first: they have fewer false minima."""
+    for horizon in (validation.spans.horizon // 64, validation.spans.horizon // 8):
+        if horizon >= 4:
+            segments = validation.batch(cells[0].delays, horizon=horizon)
+            cells = [
+                validation.fit(cell, m, segments, steps, penalty) for m, cell in enumerate(cells)
+            ]
+    return validation.candidate(cells, steps, penalty)
+
+
+def _grown(validation: CrossValidation, cell: Cell, core: int, pace: float) -> Cell:
+    while len(cell.stride) < core:
+        cell = cell.grown(pace, validation.random)
+    return cell

@@ -1,0 +1,178 @@
+"""Fitting cells to a log, each without its member's stretches, and scoring them on those."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool
+
+from modelgrad.data.replay import Replay
+from modelgrad.identification.levenberg_marquardt import EXACT, Signs, refine
+from modelgrad.identification.sensitivity import Cell
+from modelgrad.identification.shooting import Errors, Segments
+
+# Steps of free run in a batch, and the fewest runs that they are split into.
+BATCH, FEWEST_RUNS = 6000, 12
+# A short log is covered by overlapping runs at most this many times.
+OVERLAP = 4
+FEWEST_SCORED = 32
+# A Gauss-Newton step costs the square of the weights for each error. Larger cells take none.
+MOST_WEIGHTS = 800
+# The arithmetic that one fit may use. It is counted, not timed, so that one seed gives one result.
+WORK = 1e12
+# The share of it that one cell may take on one batch.
+MOST_AT_ONCE = 0.05
+
+
+class Spans(NamedTuple):
+    """The rig's time scales, in rows."""
+
+    # What the observer reads, and the longest dead time that may come before it.
+    history: int
+    delay: int
+    # The free runs to train on, and the longer ones to score, in which slow drift shows.
+    horizon: int
+    reach: int
+    # How many poles are so slow that the whole log cannot tell them from an integrator.
+    integrators: int
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One structure, fitted for the first few members."""
+
+    cells: Sequence[Cell]
+    # The logarithm of the held-out error, with the members' disagreement. 0.05 more is 5% worse.
+    score: float
+    penalty: float
+
+    @property
+    def cell(self) -> Cell:
+        return self.cells[0]
+
+
+class CrossValidation:
+    """Fits candidates within a budget: `updates` steps if given, and otherwise `WORK`."""
+
+    def __init__(
+        self,
+        replay: Replay,
+        spans: Spans,
+        signs: Signs,
+        updates: int | None,
+        random: np.random.Generator,
+        show: Callable[..., None],
+    ) -> None:
+        self.replay, self.spans, self.signs, self.random = replay, spans, signs, random
+        self._updates, self._show, self.steps, self._work = updates, show, 0, 0.0
+        # Each candidate that was the best so far, as a point of the training curves.
+        self.metrics: list[dict] = []
+        self._rows = replay.recalling_rows(spans.history + spans.delay)
+        scored = max(FEWEST_SCORED, 6 * min(BATCH, replay.data.steps) // spans.reach)
+        self._scored = replay.spread_rows(spans.history + spans.delay, scored)
+        self._tests: dict[tuple, Segments] = {}
+
+    @property
+    def spent(self) -> float:
+        """The share of the budget that is used."""
+        return self.steps / self._updates if self._updates else self._work / WORK
+
+    @property
+    def log_is_short(self) -> bool:
+        return self.replay.data.steps < BATCH
+
+    def batch(
+        self, delays: Sequence[int], size: int = 1, horizon: int | None = None, even: bool = False
+    ) -> Segments:
+        """Runs from rows all over the log: random ones, or with `even` always the same."""
+        data, history, horizon = self.replay.data, self.spans.history, horizon or self.spans.horizon
+        runs = max(size * BATCH // (horizon + history // 2), FEWEST_RUNS * (1 + (size > 1)))
+        runs = min(runs, max(OVERLAP * data.steps // horizon, 2 * FEWEST_RUNS))
+        places = (np.arange(runs) + (0.5 if even else self.random.random(runs))) / runs
+        rows = self._rows[(places * len(self._rows)).astype(int)]
+        if self.log_is_short:  # it cannot spare its first rows
+            rows[0] = self.replay.step_rows[history // 4]
+        kept = math.ceil(min(size * BATCH / data.states.shape[1], 2 * data.steps) / runs)
+        return Segments.at(self.replay, rows, delays, history, horizon, kept)
+
+    def fit(self, cell: Cell, member: int, segments: Segments, steps: int, penalty: float) -> Cell:
+        weights = len(cell.weights)
+        if weights > MOST_WEIGHTS:
+            return cell
+        moves = math.prod(segments.arrived.shape[:2]) * (weights * len(cell.stride) ** 2 + 2000)
+        work = 2 * segments.real.size * weights**2 + weights**3 + 8 * moves
+        steps = min(steps, max(int(MOST_AT_ONCE * WORK / work), 2))
+        counted, pull = (
+            segments.valid & (segments.holder != member),
+            penalty / self.replay.data.steps,
+        )
+        cell, taken = refine(cell, segments, counted, steps, pull, self.signs)
+        self.steps, self._work = self.steps + taken, self._work + taken * work
+        return cell
+
+    def candidate(
+        self, cells: Sequence[Cell], steps: int, penalty: float = 0.0, horizon: int | None = None
+    ) -> Candidate:
+        segments = self.batch(cells[0].delays, horizon=horizon)
+        fitted = [self.fit(cell, m, segments, steps, penalty) for m, cell in enumerate(cells)]
+        return self.judged(fitted, penalty)
+
+    def judged(self, cells: Sequence[Cell], penalty: float) -> Candidate:
+        held_out = self.held_out(cells)
+        if not self.metrics or math.exp(2 * held_out) < self.metrics[-1]["state_held_out"]:
+            seen = np.mean([self.seen(*each) for each in enumerate(cells)])
+            errors = {"state_train": math.exp(2 * seen), "state_held_out": math.exp(2 * held_out)}
+            place = {"stage": "fit", "update": self.steps, "steps": self.replay.data.steps}
+            self.metrics.append(place | errors)
+        self._show(min(int(100 * self.spent), 99), held_out=self.metrics[-1]["state_held_out"])
+        return Candidate(cells, self._with_doubt(held_out, cells), penalty)
+
+    def held_out(self, cells: Sequence[Cell], history: int | None = None) -> float:
+        """The logarithm of the error on the rows that each member holds out."""
+        segments = self._test(cells[0].delays, history)
+        owns = [segments.valid & (segments.holder == member) for member in range(len(cells))]
+        scores = [
+            self._score(segments.errors(c), own, segments)
+            for c, own in zip(cells, owns, strict=True)
+            if own.any()
+        ]
+        return float(np.mean(scores or [self.seen(0, cells[0])]))
+
+    def seen(self, member: int, cell: Cell) -> float:
+        """The same on the rows that the member learns from."""
+        segments = self._test(cell.delays)
+        return self._score(
+            segments.errors(cell), segments.valid & (segments.holder != member), segments
+        )
+
+    def _with_doubt(self, score: float, cells: Sequence[Cell]) -> float:
+        """Add the members' disagreement under inputs that did not occur together in the log.
+
+        Held-out stretches lie between seen ones, so a cell can predict them with the wrong physics.
+        """
+        if len(cells) == 1 or not self.log_is_short:
+            return score
+        segments = self._test(cells[0].delays).shuffled()
+        spread = np.std([segments.errors(cell) for cell in cells], axis=0, ddof=1)
+        return float(
+            np.logaddexp(2 * score, 2 * self._score(1.0 * spread, segments.valid, segments)) / 2
+        )
+
+    def _score(
+        self, errors: Errors, counted: Bool[np.ndarray, "run kept"], segments: Segments
+    ) -> float:
+        """The error's logarithm: its mean over the states, and over runs of several lengths."""
+        totals = np.einsum("rts,rt->ts", np.nan_to_num(errors**2, nan=1e12), counted)
+        reach, counts = self.spans.reach, counted.sum(0)
+        lengths = [reach, reach, *(reach / share for share in (4, 16, 64) if reach >= 4 * share)]
+        bands = [segments.times < length for length in lengths]
+        means = [totals[band].sum(0) / counts[band].sum() for band in bands if counts[band].any()]
+        return float(np.log(np.add(means, EXACT**2)).mean() / 2) if means else 0.0
+
+    def _test(self, delays: tuple[int, ...], history: int | None = None) -> Segments:
+        key = delays, self.spans.history if history is None else history
+        if key not in self._tests:
+            self._tests = {key: Segments.at(self.replay, self._scored, *key, self.spans.reach, 200)}
+        return self._tests[key]

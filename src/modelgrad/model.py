@@ -1,0 +1,73 @@
+"""The model that `fit` returns."""
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from modelgrad import runs
+from modelgrad.analysis.linearization import Point, StateSpace, linearize, operating_point
+from modelgrad.analysis.simulation import simulate
+from modelgrad.data.trajectories import Signals
+from modelgrad.deployment.model_env import ModelEnv, RewardFunction
+from modelgrad.models.dynamics import Architecture
+from modelgrad.results import FitResult
+from modelgrad.storage import PathLike
+
+
+class Model(FitResult):
+    """A learned model of a system, with the data that it was learned from."""
+
+    def __repr__(self) -> str:
+        return f"Model(kind={self.kind!r}, data={self.data})"
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.ensemble.architecture
+
+    @property
+    def kind(self) -> str:
+        return self.architecture.kind
+
+    @property
+    def signals(self) -> Signals:
+        return self.data.signals
+
+    @property
+    def settling(self) -> int:
+        return self.ensemble.settling
+
+    def simulate(
+        self, first_states: ArrayLike, actions: ArrayLike, disturbances: ArrayLike | None = None
+    ) -> Float[np.ndarray, "time state"]:
+        """Predict a log from its first rows of states and all of its inputs, in the user's units.
+
+        The result has a row for each row of `actions`, and begins with the given states.
+        `actions[t]` is applied after state t. The prediction is the median of the members' runs.
+        """
+        return simulate(self.ensemble, first_states, actions, disturbances)
+
+    def linearize(
+        self,
+        states: Point = None,
+        actions: Point = None,
+        disturbances: Point = None,
+        member: int | None = None,
+    ) -> StateSpace:
+        """A, B, C, D in discrete time, for deviations from an operating point in the user's units.
+
+        The point is the data's mean, except where given as a list or by name. The inputs are the
+        actions and then the disturbances. By default the most typical member is linearised.
+        """
+        point = operating_point(self.data, states, actions, disturbances)
+        return linearize(self.ensemble, point, member)
+
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
+        """Write a run folder, with its report, that `modelgrad.load` opens."""
+        runs.save(self, path, overwrite)
+
+    def as_env(
+        self, reward: RewardFunction | None = None, max_steps: int | None = None
+    ) -> ModelEnv:
+        """This model as a Gymnasium environment. `reward(obs, action, next_obs)` replaces the
+        learned reward, which is 0 for a log that has none."""
+        return ModelEnv(self.ensemble, reward, max_steps)

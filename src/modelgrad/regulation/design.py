@@ -1,0 +1,136 @@
+"""From a model and a task to a regulator: tune a linear start, then learn."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from modelgrad.compute.runtime import Random
+from modelgrad.controllers.gradient import Gradient, Recipe
+from modelgrad.controllers.methods import SMALL_LAYERS, Learner, new_learner
+from modelgrad.controllers.world import imagine
+from modelgrad.models.ensemble import Ensemble
+from modelgrad.regulation.linear import Chain, FeatureIndex, Gains, linear_quadratic, logged_chain
+from modelgrad.regulation.plant import Plant, characterize
+from modelgrad.regulation.regulator import Regulator
+from modelgrad.regulation.task import read_task
+from modelgrad.regulation.tuning import LinearTuner, install
+from modelgrad.regulation.world import RigWorld
+from modelgrad.settings import ControlSettings
+
+WIDTH, ROWS, RATE = 32, 48, 1e-2
+# A rollout lasts this many times the rig's pace, within these numbers of rows.
+PACES, SHORTEST, LONGEST = 5, 60, 300
+# A method's updates times the horizon, which keeps its running time about the same on any rig.
+STEPS = {"gradient": 150_000, "cem": 6_000, "reinforce": 60_000}
+# What an output of 1 does to an action, as a share of its range. Without the model's gradient,
+# steps in the weights are large or noisy, and must not undo the linear start.
+AUTHORITY = {"gradient": 0.5, "cem": 0.05, "reinforce": 0.05}
+
+
+class Design:
+    def __init__(self, model: Ensemble, settings: ControlSettings, random: Random) -> None:
+        self.settings, self.random = settings, random
+        task, replay = read_task(model, settings), model.replay()
+        self.world = RigWorld(model, replay, task, characterize(model, replay, task, random))
+        # REINFORCE does not differentiate the memory, so it would misread a hand-over.
+        self.world.sampler.hands_over = settings.method != "reinforce"
+        natural = min(max(PACES * self.world.plant.pace, SHORTEST), LONGEST)
+        self.horizon = settings.horizon or max(natural, 2 * min(round(task.settle or 0), LONGEST))
+        self.updates = settings.updates or STEPS[settings.method] // max(self.horizon, SHORTEST)
+
+    def learn(self, show: Callable[..., None]) -> tuple[Regulator, Regulator | None]:
+        """The regulator and, where states are tracked, the PID tuned on the same model."""
+        world, settings, bare = self.world, self.settings, self._blank(hidden=[])
+        tuner = LinearTuner(world, bare, self.horizon, self.random)
+        places, chain = tuner.places, logged_chain(world.model, tuner.places)
+        pid = tuner.tuned_pid() if world.task.tracked else places.zeros()
+        start = tuner.best([pid, *linear_quadratic(chain, world.model, places, world.plant)])
+
+        blank = self._blank(SMALL_LAYERS.get(settings.method, [settings.width or WIDTH] * 2))
+        sizes = _feature_sizes(places, world.plant, chain, pid)
+        authority = AUTHORITY[settings.method] * world.plant.ranges
+        _fill(blank, sensitivity=1 / sizes, authority=authority)
+        learned = install(blank, [start])
+        self._learner(learned).learn(self.updates, show)
+        # Learning can go astray, and then the linear start is the better controller.
+        regulator = self._better(install(blank, [start]), learned)
+        return regulator, install(bare, [pid]) if world.task.tracked else None
+
+    def _learner(self, regulator: Regulator) -> Learner:
+        if self.settings.method == "gradient":
+            recipe = Recipe(horizon=self.horizon, rows=ROWS, rate=RATE, explore=False)
+            return Gradient(self.world, regulator, None, recipe, self.random)
+        settings = replace(self.settings, horizon=self.horizon)
+        return new_learner(self.world, regulator, None, settings, self.random)
+
+    @torch.no_grad()
+    def _better(self, *regulators: Regulator) -> Regulator:
+        world, rows = self.world, 64 * self.world.model.architecture.members
+        (scenario,) = world.scenarios(1, rows, self.horizon, Regulator.history, self.random)
+        rollouts = (imagine(world, each, scenario, None) for each in regulators)
+        scores = torch.stack([world.score(rollout, scenario)[0].mean() for rollout in rollouts])
+        return regulators[int(scores.nan_to_num(-torch.inf).argmax())]
+
+    def _blank(self, hidden: list[int]) -> Regulator:
+        """A regulator that keeps the task's bounds, rates and limits, and has no gains yet."""
+        task, plant, guards = self.world.task, self.world.plant, self.world.limits.guards()
+        signals, scaling = self.world.model.signals, self.world.model.scaling
+        slowest = max(plant.pace / 2, (task.settle or 0) / 4, 4)
+        regulator = Regulator(
+            signals,
+            self.random.weights,
+            track=[signals.states[index] for index in task.tracked],
+            bounds=task.bounds.T.tolist(),
+            lags=[1.0, *(2.0**power for power in range(round(math.log2(slowest)) + 1))],
+            hidden=hidden,
+            limits=len(guards.edge),
+        )
+        # Rounding to float32, here and in the user's units, must not carry a move past its rate.
+        slack = 1e-6 * (abs(task.bounds).max(0) + abs(scaling.actions.centre))
+        rates = np.minimum(task.rates, 2 * np.ptp(task.bounds, axis=0))
+        # An angle that stays within half a turn of its mean may be given on any side of its wrap.
+        turns = scaling.states.gain * [signals.angles.get(name, 0) for name in signals.states]
+        turns *= turns / 2 > abs(plant.covered).max(0)
+        steered = plant.final_gain[:, task.tracked]
+        idle = np.eye(len(rates)) - steered @ np.linalg.pinv(steered)
+        _fill(
+            regulator,
+            low=plant.bounds[0],
+            high=plant.bounds[1],
+            rate=np.maximum(rates - slack, rates / 2) * scaling.actions.gain,
+            safe=scaling.actions.standardize(task.safe),
+            turn=np.hstack([turns, np.zeros(len(signals.disturbances)), turns[task.tracked]]),
+            retention=np.eye(len(rates)) - idle / (2 * slowest),
+            **guards._asdict(),
+        )
+        return regulator.to(self.random.device)
+
+
+def _feature_sizes(
+    places: FeatureIndex, plant: Plant, chain: Chain, pid: Gains
+) -> Float[np.ndarray, " feature"]:
+    """The size at which each feature begins to matter, so that one rate suits all the weights."""
+    sizes, lags = np.ones(places.size), np.append(1, places.lags)[:, None]
+    measured = np.hstack([places.states, places.disturbances])
+    sizes[measured] = 2 * chain[..., : measured.shape[1]].std(0).clip(1e-3)
+    # Noise that filled a feature would reach every hidden unit, and so the action.
+    sizes[places.states] = np.maximum(sizes[places.states], 50 * plant.noise / lags**0.5)
+    # The band is the error at which the PID calls for half of an action's range.
+    spans, keenness = plant.spans[places.tracked], abs(pid.direct[places.error]) / plant.ranges
+    band = np.minimum(spans, 1 / keenness.max(1).clip(1e-9)) / 2
+    sizes[places.error] = band
+    sizes[places.fine_error] = np.maximum(band / 5, 10 * plant.noise[places.tracked])
+    # A brief action does little to a slow rig, and much feedback of it would only oscillate.
+    brevity = np.maximum(plant.pace / 4 / lags, 1)
+    sizes[places.set_points], sizes[places.last] = brevity * band, brevity * plant.ranges / 4
+    sizes[places.set_points[0]], sizes[places.last[0]] = spans / 2, brevity[0] * plant.ranges
+    return sizes
+
+
+def _fill(regulator: Regulator, **buffers: np.ndarray) -> None:
+    for name, values in buffers.items():
+        regulator.get_buffer(name).copy_(torch.tensor(values))

@@ -1,0 +1,73 @@
+"""What learning leaves behind, as plain records. Reports and run folders are made from these."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from modelgrad.analysis.evidence import Evidence
+from modelgrad.analysis.verdict import Trust, judge
+from modelgrad.controllers.critic import Critic
+from modelgrad.controllers.policy import Policy
+from modelgrad.data.scaling import Scaling
+from modelgrad.data.trajectories import Trajectories
+from modelgrad.models.ensemble import Ensemble
+
+Metrics = list[dict[str, Any]]
+
+
+@dataclass(eq=False, repr=False)
+class FitResult:
+    ensemble: Ensemble
+    # The settings that made it, and its errors as fitting went on.
+    settings: dict[str, Any] = field(default_factory=dict)
+    metrics: Metrics = field(default_factory=list)
+    # The folder that it was loaded from or trained in, to which it may be saved unasked.
+    home: Path | None = None
+
+    @property
+    def data(self) -> Trajectories:
+        return self.ensemble.data
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.ensemble.scaling
+
+    @cached_property
+    def trust(self) -> Trust:
+        """The verdict on how far this model can be trusted, with its reasons."""
+        return judge(self.ensemble, self.settings.get("signs"))
+
+
+@dataclass(eq=False, repr=False)
+class ControlResult:
+    policy: Policy
+    scaling: Scaling
+    data: Trajectories
+    model: FitResult | None
+    critic: Critic | None
+    # The settings that made it, and a record of each round of learning and each real test.
+    settings: dict[str, Any]
+    metrics: Metrics = field(default_factory=list)
+    # False for a run that was stopped before its first round of learning ended.
+    trained: bool = True
+    home: Path | None = None
+
+    @property
+    def steps(self) -> int:
+        """The real steps in its data."""
+        return self.data.steps
+
+
+Result = ControlResult | FitResult
+
+
+def parts(result: Result) -> tuple[ControlResult | None, FitResult | None]:
+    return (result, result.model) if isinstance(result, ControlResult) else (None, result)
+
+
+def evidence_of(result: Result) -> Evidence:
+    agent, model = parts(result)
+    metrics = [record for each in (model, agent) if each for record in each.metrics]
+    fitted = (model.ensemble, model.trust, model.settings) if model else ()
+    return Evidence(result.data, result.settings, metrics, agent.policy if agent else None, *fitted)

@@ -1,0 +1,1 @@
+"""The loop of `train`, and one round of each method."""

@@ -1,0 +1,125 @@
+"""`train`: collect, fit and control, round after round."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from modelgrad.agent import Agent
+from modelgrad.compute.runtime import Random, choose_device, learning
+from modelgrad.data.collecting import Collector
+from modelgrad.data.journal import Journal
+from modelgrad.data.trajectories import Signals
+from modelgrad.envs.interface import Environment, opened
+from modelgrad.errors import InputError, import_extra
+from modelgrad.models.selection import FEWEST_STEPS, default_width
+from modelgrad.progress import progress
+from modelgrad.runs.live import LiveRun
+from modelgrad.settings import TrainSettings
+from modelgrad.storage import PathLike, writing
+from modelgrad.training.model_based import ModelRounds
+from modelgrad.training.model_free import CemRounds, DirectRounds, ReinforceRounds
+
+Rounds = ModelRounds | DirectRounds
+DIRECT = {"cem": CemRounds, "reinforce": ReinforceRounds}
+COPIES = 16
+
+
+def train(
+    env: Environment,
+    *,
+    out: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    callback: Callable[[Agent], bool | None] | None = None,
+    tensorboard: PathLike | None = None,
+    **options: Any,
+) -> Agent:
+    """Learn a controller in `steps` real steps. Options: see `TrainSettings`.
+
+    With `out`, every step reaches that folder as it is taken. `resume` goes on from there until
+    there are `steps` in all, with the earlier settings where none are given.
+    `callback(agent)` is called after each round, and stops the training by returning True.
+    `tensorboard` is a folder for TensorBoard's logs.
+    """
+    if resume and (out is None or overwrite):
+        raise InputError("resume needs out, the folder of the run to go on with, and no overwrite.")
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback must be a function, not {callback!r}.")
+    with ExitStack() as stack:
+        run = None if out is None else stack.enter_context(LiveRun(out))
+        settings = TrainSettings.of(run.recall(env, options) if run and resume else options)
+        if settings.steps is None or settings.steps < FEWEST_STEPS:
+            raise InputError(
+                f"Give steps, the number of real steps to take: at least {FEWEST_STEPS}."
+            )
+        direct = settings.method in DIRECT
+        envs, interface = stack.enter_context(
+            opened(env, settings.env_kwargs, COPIES if direct else 1)
+        )
+        signals = Signals.of(interface)
+        width = settings.width or default_width(signals)
+        device = "cpu" if direct else choose_device(settings.device, width)
+        journal, saved = (
+            run.begin(signals, settings, overwrite) if run else (Journal(signals), None)
+        )
+        agent = Agent.of(saved) if saved else None
+        log = _tensorboard(tensorboard, stack) if tensorboard else lambda record: None
+        collector = Collector(envs, journal, settings.seed)
+        random = Random(settings.seed + journal.steps, device)
+        with learning():
+            rounds: Rounds = DIRECT.get(settings.method, ModelRounds)(
+                collector, settings, random, agent
+            )
+        metrics = agent.metrics if agent else []
+        with progress("Training", settings.steps, "steps") as show:
+            # A resumed run may have all its steps, and still have the last ones to learn from.
+            while agent is None or _learned_steps(agent) < max(settings.steps, journal.steps):
+                record = _round(rounds, collector, max(settings.steps - journal.steps, 0))
+                agent = rounds.agent()
+                agent.metrics = metrics = [*metrics, record]
+                if run:
+                    run.offer(agent)
+                log(record)
+                figures = {"model_error": record.get("model_error"), "return": record["return"]}
+                show(journal.steps, **figures)
+                if callback and callback(agent):
+                    break
+        if run:
+            run.finish(agent)
+        return agent
+
+
+def _round(rounds: Rounds, collector: Collector, steps_left: int) -> dict[str, Any]:
+    """Run one round, and return its line for the metrics."""
+    started, finished = time.perf_counter(), len(collector.finished)
+    with learning():
+        figures = rounds.run(steps_left)
+    returns = [episode.total_reward for episode in collector.finished[finished:]]
+    return figures | {
+        "stage": "round",
+        "steps": collector.journal.steps,
+        "seconds": time.perf_counter() - started,
+        "return": float(np.mean(returns)) if returns else None,
+    }
+
+
+def _learned_steps(agent: Agent) -> int:
+    return next((each["steps"] for each in agent.metrics[::-1] if each["stage"] == "round"), 0)
+
+
+def _tensorboard(folder: PathLike, stack: ExitStack) -> Callable[[dict[str, Any]], None]:
+    """A function that logs each figure of a round against the real steps."""
+    board = import_extra("torch.utils.tensorboard", "tensorboard")
+    with writing(folder):
+        writer = stack.enter_context(board.SummaryWriter(str(folder)))
+
+    def log(record: dict[str, Any]) -> None:
+        for name, value in record.items():
+            if isinstance(value, float):
+                writer.add_scalar(f"train/{name}", value, record["steps"])
+        writer.flush()
+
+    return log
