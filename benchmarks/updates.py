@@ -18,9 +18,11 @@ from modelgrad.compute.network import Network
 from modelgrad.compute.runtime import Random, learning
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.gradient import TESTS, Gradient, Recipe
+from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.world import World
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.envs.interface import Interface
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.ensemble import Ensemble
@@ -45,7 +47,9 @@ def learners(size: str, device: str) -> dict[str, Callable[[int], None]]:
     fitter = Fitter(model, random, batch=rows)
     policy = NetworkPolicy(signals, random.weights, [width, width])
     critic = Critic(random.weights, states, width, 0.99)
-    gradient = Gradient(World(model, fitter.replay), policy, critic, Recipe(horizon, rows), random)
+    gradient = Gradient(
+        World(model, fitter.replay, Return(model)), policy, critic, Recipe(horizon, rows), random
+    )
     # A round of the policy ends with a few more updates, which only measure.
     return {"model": fitter.learn, "policy": lambda count: gradient.learn(count - 2 * TESTS)}
 

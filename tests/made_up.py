@@ -8,7 +8,8 @@ from gymnasium import spaces
 import modelgrad as mg
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.regulation.regulator import Regulator
 
 THREE = spaces.Box(np.float32([-1, 0, 1e5]), np.float32([1, 50, 1e5 + 4]))

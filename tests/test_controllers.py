@@ -16,11 +16,12 @@ from modelgrad.controllers import cem
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.gradient import Gradient, Recipe
 from modelgrad.controllers.heads import BoxHead, ChoiceHead
+from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.reinforce import surrogate
 from modelgrad.controllers.returns import lambda_returns, total_reward
 from modelgrad.controllers.world import Scenario, World, imagine
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 from modelgrad.envs.interface import Interface
 from modelgrad.models.fitting import Fitter
 
@@ -60,13 +61,13 @@ def test_the_rollouts_gradient_matches_finite_differences(data, kind):
     model, random = mg.fit(data, kind=kind, updates=50), Random(0)
     model.ensemble.double()
     policy = NetworkPolicy(model.signals, random.weights, [8], model.architecture.history).double()
-    world = World(model.ensemble, model.ensemble.replay())
+    world = World(model.ensemble, model.ensemble.replay(), Return(model.ensemble))
     past, inputs = next(world.scenarios(1, 8, 6, policy.history, random))
     scenario, noise = Scenario(past.double(), 0 * inputs.double()), random.normal(6, 8, 2).double()
 
     def imagined():
         rollout = imagine(world, policy, scenario, noise)
-        return total_reward(*world.score(rollout, scenario), world.forfeit).mean()
+        return total_reward(*world.objective(rollout, scenario), world.objective.forfeit).mean()
 
     for weight in policy.parameters():
         (gradient,) = torch.autograd.grad(imagined(), weight)
@@ -173,6 +174,6 @@ def test_a_diverging_fit_is_rolled_back(data):
 def test_a_diverging_policy_is_rolled_back(data):
     agent = mg.control(mg.fit(data, updates=500), critic=False, updates=100)
     before = agent.policy.network.weights[0].clone()
-    world = World(agent.model.ensemble, agent.model.ensemble.replay())
+    world = World(agent.model.ensemble, agent.model.ensemble.replay(), Return(agent.model.ensemble))
     Gradient(world, agent.policy, None, Recipe(50, rate=1e3, explore=False), Random(0)).learn(40)
     assert torch.equal(agent.policy.network.weights[0], before)

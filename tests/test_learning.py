@@ -11,7 +11,7 @@ from scipy.optimize import lsq_linear
 from tasks import Answer, observed
 
 import modelgrad as mg
-from modelgrad.controllers.curiosity import nothing_found
+from modelgrad.controllers.shaping import nothing_found
 from modelgrad.data.scaling import Scaling
 from modelgrad.models.free_run import free_runs
 

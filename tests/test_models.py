@@ -71,9 +71,7 @@ def test_open_loop_reads_no_state_but_its_first(point_mass, kind, reads_history)
     window = model.replay().window(np.full(4, 20), 4, 10)
     changed = window.states + 1
     changed[4] = window.states[4]
-    runs = [
-        model.dynamics.free_run(w, 4) for w in (window, window._replace(states=changed))
-    ]
+    runs = [model.dynamics.free_run(w, 4) for w in (window, window._replace(states=changed))]
     assert torch.equal(*runs) != reads_history
 
 
@@ -81,7 +79,7 @@ def test_rows_before_an_episode_do_not_reach_the_carry(point_mass):
     model = new_fitter(point_mass, "rnn", ModelSettings(), Random(0)).model
     past = model.replay().window(np.full(4, 2), 4, 0)
     garbled = past._replace(states=past.states + 9 * (1 - past.valid))
-    assert torch.equal(model.dynamics.start(past), model.ensemble.dynamics.start(garbled))
+    assert torch.equal(model.dynamics.start(past), model.dynamics.start(garbled))
 
 
 def test_linearize_is_in_the_users_units(room):

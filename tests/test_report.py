@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 import modelgrad as mg
 from modelgrad.analysis.verdict import judge
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.report import drawing, overview, paths, predictions, returns, write_report
 from modelgrad.report.content import MOST_PLOTS, Figure, Mark, Plot
 from modelgrad.report.overview import diagnosis

@@ -111,7 +111,7 @@ def test_the_gradient_is_that_of_the_score(model):
     (scenario,) = world.scenarios(1, 16, 12, regulator.history, Random(0))
 
     def score():
-        return world.score(imagine(world, regulator, scenario, None), scenario)[0].mean()
+        return world.objective(imagine(world, regulator, scenario, None), scenario)[0].mean()
 
     bias = regulator.linear.biases[0]
     (slope,), ends = torch.autograd.grad(score(), bias), []

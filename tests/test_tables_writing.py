@@ -11,9 +11,10 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
+from modelgrad.data.signals import Signals
 from modelgrad.data.tables.reading import read
 from modelgrad.data.tables.writing import WRITERS, write, write_table
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.envs.interface import Interface
 from modelgrad.errors import InputError
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from modelgrad import runs
 from modelgrad.controllers.mpc import Planner
+from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.world import World
 from modelgrad.deployment.guard import Guarded
@@ -44,7 +45,8 @@ class Agent(ControlResult):
         """What acts: the policy, or for `mpc` a planner that starts from the policy."""
         if self.method != "mpc" or self.model is None:
             return self.policy
-        world = World(self.model.ensemble, self.model.ensemble.replay())
+        ensemble = self.model.ensemble
+        world = World(ensemble, ensemble.replay(), Return(ensemble))
         return Planner(world, self.policy, self.critic, self.settings["horizon"])
 
     def predict(
@@ -93,5 +95,5 @@ class Agent(ControlResult):
 
     @cached_property
     def _predictor(self) -> Predictor:
-        guarded = Guarded(self.controller, self.scaling, self.data.signals)
+        guarded = Guarded(self.controller, self.scaling)
         return Predictor(guarded, self.settings["seed"])

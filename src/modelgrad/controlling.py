@@ -10,10 +10,16 @@ from modelgrad.agent import Agent
 from modelgrad.analysis import closed_loop
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.methods import UPDATES, new_critic, new_learner, new_policy
+from modelgrad.controllers.methods import (
+    UPDATES,
+    new_critic,
+    new_learner,
+    new_policy,
+    shaped_return,
+)
+from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
-from modelgrad.controllers.reward import Reward, Rewarded
-from modelgrad.controllers.shaping import GuidedWorld
+from modelgrad.controllers.reward import Reward
 from modelgrad.controllers.world import World
 from modelgrad.errors import InputError
 from modelgrad.model import Model
@@ -57,11 +63,12 @@ def _learn_network(
     model: Ensemble, settings: ControlSettings, width: int, random: Random, metrics: Metrics
 ) -> tuple[Policy, Critic | None]:
     if settings.reward is None:
-        world: World = GuidedWorld(model, model.replay())
+        objective = shaped_return(model)
     elif settings.method == "mpc":
         raise InputError("method 'mpc' plans for the learned reward only. Use 'gradient'.")
     else:
-        world = Rewarded(model, Reward(settings.reward, model, settings.method == "gradient"))
+        objective = Return(model, Reward(settings.reward, model, settings.method == "gradient"))
+    world = World(model, model.replay(), objective)
     policy = new_policy(model.signals, settings, width, model.architecture.history, random)
     policy.change.copy_(model.dynamics.change)
     critic = new_critic(world, settings, random)

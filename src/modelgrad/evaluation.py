@@ -14,9 +14,9 @@ from modelgrad.controllers.acting import PolicyActor
 from modelgrad.data.collecting import Collector
 from modelgrad.data.journal import Journal
 from modelgrad.data.replay import Replay
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.envs.interface import Environment, Interface, opened
-from modelgrad.envs.spaces import choice_sizes
 from modelgrad.errors import InputError
 from modelgrad.progress import progress
 from modelgrad.settings import EvaluateSettings
@@ -83,15 +83,14 @@ def test_record(agent: Agent, result: Evaluation) -> dict[str, Any]:
     """A line for the agent's metrics: each real return, and the model's forecast of it."""
     data = result.data
     record = {"stage": "test", "real": result.returns.tolist()}
-    own = agent.data.signals
-    if agent.model and own.interface and agent.policy.input_names(own) == own.states:
+    if agent.model and agent.policy.layout.native:
         replay = Replay(data, agent.model.scaling, np.full(len(data.states), -1))
         steps = int(data.lengths.max()) - 1
         forecast = imagined_returns(
             agent.model.ensemble, agent.policy, replay, data.first_rows, steps, False
         )
         record["imagined"] = forecast.tolist()
-    if data.signals.interface and data.signals.interface.id == "modelgrad/PointMass-v0":
+    if data.signals.env_id == "modelgrad/PointMass-v0":
         record["paths"] = [data.states[rows].round(4).tolist() for rows in data.episodes()[:20]]
     return record
 
@@ -113,11 +112,12 @@ def _environment(
 
 def _check_fit(agent: Agent, given: Interface) -> None:
     own, theirs = agent.data.signals, Signals.of(given)
-    inputs = agent.policy.input_names(own)
-    choices = choice_sizes(own.interface.action_space) if own.interface else []
-    needed = len(inputs), len(own.actions), choices
-    if needed != (len(theirs.states), len(theirs.actions), choice_sizes(given.action_space)):
-        acts = own.interface.action_space if own.interface else ", ".join(own.actions)
+    inputs, needed = agent.policy.layout.names, (len(own.actions), own.one_hot("actions"))
+    if len(inputs) != len(theirs.states) or needed != (
+        len(theirs.actions),
+        theirs.one_hot("actions"),
+    ):
+        acts = own.action_space if own.interface else ", ".join(own.actions)
         raise InputError(
             f"The agent reads {len(inputs)} numbers ({', '.join(inputs[:20])}) and gives {acts}, "
             f"but this environment has the spaces {given.observation_space} and "

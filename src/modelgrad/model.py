@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from modelgrad import runs
 from modelgrad.analysis.linearization import Point, StateSpace, linearize, operating_point
 from modelgrad.analysis.simulation import simulate
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 from modelgrad.deployment.model_env import ModelEnv, RewardFunction
 from modelgrad.models.dynamics import Architecture
 from modelgrad.results import FitResult

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from modelgrad.data.signals import ROLES
 from modelgrad.data.tables.description import own_column, signal_names
 from modelgrad.data.tables.reading import read
 from modelgrad.data.tables.writing import write_table
@@ -87,7 +88,7 @@ def simulate(model: Model, source: Any, *, start: int | None = None, **reading: 
 
 def _check_fit(model: Model, data: Trajectories) -> None:
     own, theirs = model.signals, data.signals
-    for role in ("states", "actions", "disturbances"):
+    for role in ROLES:
         wanted, found = list(getattr(own, role)), list(getattr(theirs, role))
         if wanted != found:
             raise InputError(

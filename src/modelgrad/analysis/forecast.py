@@ -5,6 +5,7 @@ import torch
 from jaxtyping import Float, Int
 
 from modelgrad.compute.runtime import Random
+from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import total_reward
 from modelgrad.controllers.world import Scenario, World, imagine
@@ -25,13 +26,15 @@ def imagined_returns(
     explore: bool,
 ) -> Float[np.ndarray, " row"]:
     """The ensemble's mean return, in the user's units, over `steps` steps from these real rows."""
-    world, members, random = World(model, replay), model.architecture.members, Random(0)
+    objective, members, random = Return(model), model.architecture.members, Random(0)
     past = replay.packed(np.tile(rows, members), max(policy.history, model.architecture.history), 0)
     scenario = Scenario(past, random.normal(steps, past.shape[1], model.dynamics.state_size))
     noise = random.normal(steps, past.shape[1], policy.head.size) if explore else None
-    rollout = imagine(world, policy, scenario, noise)
-    centred = total_reward(*world.score(rollout, scenario), world.forfeit).view(members, -1).mean(0)
-    return centred.numpy() * world.reward_unit + steps * model.scaling.rewards.centre[0]
+    rollout = imagine(World(model, replay, objective), policy, scenario, noise)
+    centred = (
+        total_reward(*objective(rollout, scenario), objective.forfeit).view(members, -1).mean(0)
+    )
+    return centred.numpy() * objective.unit + steps * model.scaling.rewards.centre[0]
 
 
 def compare_stretches(

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from modelgrad.compute.runtime import learning
 from modelgrad.data.replay import Window
 from modelgrad.data.scaling import Scaling
+from modelgrad.data.signals import ROLES
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError, suggest
 from modelgrad.models.dynamics import Dynamics
@@ -31,7 +32,7 @@ class StateSpace(NamedTuple):
 def operating_point(data: Trajectories, *given: Point) -> list[Float[np.ndarray, " column"]]:
     """The states, actions and disturbances that are given, and the data's means for the rest."""
     point = []
-    for role, values in zip(("states", "actions", "disturbances"), given, strict=True):
+    for role, values in zip(ROLES, given, strict=True):
         names, columns = getattr(data.signals, role), getattr(data, role)
         means = dict(zip(names, columns[data.step_rows].mean(0), strict=True))
         if values is None or isinstance(values, Mapping):

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from modelgrad.data.replay import Window
 from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 from modelgrad.errors import InputError
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import run_on

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelgrad.analysis.gains import StepResponses, step_responses
+from modelgrad.data.signals import ROLES
 from modelgrad.identification.informativity import dependent_actions, twin_actions
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import free_runs
@@ -112,7 +113,7 @@ def _doubts(model: Ensemble, responses: StepResponses) -> Iterator[str]:
 def _covered(model: Ensemble) -> dict[str, tuple[float, float]]:
     data = model.data
     covered: dict[str, tuple[float, float]] = {}
-    for role in ("states", "actions", "disturbances"):
+    for role in ROLES:
         columns = getattr(data, role)[data.step_rows if role == "actions" else slice(None)]
         ranges = zip(columns.min(0).tolist(), columns.max(0).tolist(), strict=True)
         covered |= dict(zip(getattr(data.signals, role), ranges, strict=True))

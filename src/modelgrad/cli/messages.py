@@ -127,13 +127,9 @@ def _list(mark: str, sentences: Iterable[str]) -> None:
 
 
 def _evaluate_line(agent: Agent, run: Path) -> str:
-    interface = agent.data.signals.interface
-    if not (interface and interface.id):
-        return line("evaluate", run, "--env", "ENV")
-    if ":" not in interface.id:
-        return line("evaluate", run)
     # A run never imports a module unasked.
-    return line("evaluate", run, "--env", interface.id)
+    name = agent.data.signals.env_id
+    return line("evaluate", run, *() if name and ":" not in name else ("--env", name or "ENV"))
 
 
 def _close(folder: Path, command: str | None) -> None:

@@ -31,11 +31,8 @@ class PolicyActor:
         random: np.random.Generator | None = None,
         bold: bool = False,
     ) -> None:
-        self.policy, self.observed, self.acted = (
-            policy,
-            policy.input_scale(scaling),
-            scaling.actions,
-        )
+        self.policy, self.acted = policy, scaling.actions
+        self.observed = policy.layout.scale(scaling)
         self.random, self.persistence = random, PERSISTENCE if bold else 0.0
         # Discrete draws are exact only for noise of deviation 1.
         deviation = BOLDNESS if bold and not policy.head.discrete else 1.0

@@ -93,5 +93,7 @@ class ImaginedCem:
             *(each.expand(-1, -1, POPULATION, -1, -1).flatten(1, 3) for each in shared)
         )
         rollout = imagine(self.world, self.search.crowd, scenario, None)
-        returns = total_reward(*self.world.score(rollout, scenario), self.world.forfeit)
+        returns = total_reward(
+            *self.world.objective(rollout, scenario), self.world.objective.forfeit
+        )
         return [returns.view(self.members, POPULATION, self.STARTS).mean((0, 2))]

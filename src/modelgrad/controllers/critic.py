@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from modelgrad.compute.network import Network
 from modelgrad.compute.optimizer import Adam
-from modelgrad.models.outcomes import Column
+from modelgrad.models.outcomes import PerStep
 
 # How far the slow copy moves toward the learning one in each update.
 FOLLOW = 0.1
@@ -36,7 +36,7 @@ class Critic(nn.Module):
         self.slow = copy.deepcopy(self.network).requires_grad_(False)
         self.register_buffer("extremes", torch.zeros(2))
 
-    def forward(self, carries: Float[Tensor, "time row carry"]) -> Column:
+    def forward(self, carries: Float[Tensor, "time row carry"]) -> PerStep:
         values = self.slow(carries) * self.unit
         lowest, highest = self.extremes / (1 - self.discount)
         return torch.where(values > highest, highest, torch.where(values < lowest, lowest, values))
@@ -51,8 +51,8 @@ class Critic(nn.Module):
         self,
         optimizer: Adam,
         carries: Float[Tensor, "time row carry"],
-        returns: Column,
-        weights: Column,
+        returns: PerStep,
+        weights: PerStep,
         rate: Float[Tensor, ""],
     ) -> Float[Tensor, ""]:
         """One update toward these returns. Gives the share of their variance that it missed."""

@@ -17,7 +17,7 @@ from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import lambda_returns, rewards_to_go, survival, total_reward
 from modelgrad.controllers.world import Rollout, Scenario, World, imagine
-from modelgrad.models.outcomes import Column
+from modelgrad.models.outcomes import PerStep
 
 TRACE = 0.95
 # The critic's rate, as a multiple of the policy's.
@@ -72,7 +72,9 @@ class Gradient:
                     figures, rewards = update(*batch, rate)
                     totals += figures
                 if self.critic:
-                    self.critic.allow(torch.cat([rewards.flatten(), self.world.forfeit[None]]))
+                    self.critic.allow(
+                        torch.cat([rewards.flatten(), self.world.objective.forfeit[None]])
+                    )
                 _, reward, critic_error = (totals / len(stage)).tolist()
                 done += len(stage)
                 if show and math.isfinite(reward):
@@ -106,21 +108,21 @@ class Gradient:
         exogenous: Float[Tensor, "time row exogenous"],
         noise: Float[Tensor, "time row action"],
         rate: Float[Tensor, ""],
-    ) -> tuple[Float[Tensor, "3"], Column]:
+    ) -> tuple[Float[Tensor, "3"], PerStep]:
         """One update. Gives the mean return and reward with the critic's error, and each reward."""
         world, critic, scenario = self.world, self.critic, Scenario(past, exogenous)
         rollout = imagine(world, self.policy, scenario, noise if self.recipe.explore else None)
-        rewards, continues = world.score(rollout, scenario)
+        rewards, continues = world.objective(rollout, scenario)
         reached = survival(continues.detach())
-        paid = torch.lerp(world.forfeit, rewards, reached)
+        paid = torch.lerp(world.objective.forfeit, rewards, reached)
         if critic is None or self._critic_optimizer is None:
-            totals = total_reward(rewards, continues, world.forfeit)
+            totals = total_reward(rewards, continues, world.objective.forfeit)
             objective = self._explored(totals, lambda: _advantages(paid), rollout, noise, reached)
             self._optimizer.descend(-objective, rate)
             return torch.stack([totals.mean(), paid.mean(), 0 * rate]), rewards
 
         values, carries = critic(rollout.carries[1:]), rollout.carries[:-1].detach()
-        earned, discounts = world.discounted(rewards, continues, critic.discount)
+        earned, discounts = world.objective.discounted(rewards, continues, critic.discount)
         returns = lambda_returns(earned, discounts, values, TRACE)
         objective = self._explored(
             returns[0], lambda: returns - critic(carries), rollout, noise, reached
@@ -134,10 +136,10 @@ class Gradient:
     def _explored(
         self,
         returns: Float[Tensor, "row 1"],
-        advantages: Callable[[], Column],
+        advantages: Callable[[], PerStep],
         rollout: Rollout,
         noise: Float[Tensor, "time row action"],
-        reached: Column,
+        reached: PerStep,
     ) -> Float[Tensor, ""]:
         """The mean return, with the terms that acting at random brings."""
         head, objective = self.policy.head, returns.mean()
@@ -146,13 +148,13 @@ class Gradient:
         if head.discrete:
             chosen = head.log_probability(rollout.outputs, noise)
             scored = (reached * advantages().detach() * chosen).sum(0).mean()
-            share = 1.0 if self.world.model.signals.one_hot_states else SCORE_SHARE
+            share = 1.0 if self.world.model.signals.one_hot("states") else SCORE_SHARE
             objective = (1 - share) * objective + share * scored
         entropy = (reached * head.entropy(rollout.outputs)).sum(0).mean()
         return objective + self.recipe.entropy * entropy
 
 
-def _advantages(rewards: Column) -> Column:
+def _advantages(rewards: PerStep) -> PerStep:
     """Without a critic: the rewards from each step on, less their mean over the rollouts."""
     to_go = rewards_to_go(rewards, torch.ones_like(rewards))
     return to_go - to_go.mean(1, keepdim=True)

@@ -6,16 +6,15 @@ Standard normal `noise` makes a differentiable draw. Without it, a head gives it
 import math
 
 import torch
-from gymnasium import Space
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from modelgrad.compute.choices import Choices
-from modelgrad.envs.spaces import action_bounds, choice_sizes
+from modelgrad.data.signals import Signals
 
 Outputs = Float[Tensor, "*batch output"]
 Action = Float[Tensor, "*batch action"]
-Column = Float[Tensor, "*batch 1"]
+Scalar = Float[Tensor, "*batch 1"]
 
 
 class BoxHead(nn.Module):
@@ -34,13 +33,13 @@ class BoxHead(nn.Module):
         mean, log_spread = self._gaussian(outputs)
         return torch.addcmul(mean, log_spread.exp(), noise).tanh()
 
-    def log_probability(self, outputs: Outputs, noise: Action) -> Column:
+    def log_probability(self, outputs: Outputs, noise: Action) -> Scalar:
         """Of the draw that this noise made, up to a term that no weight affects."""
         mean, log_spread = self._gaussian(outputs)
         drawn = torch.addcmul(mean, log_spread.exp(), noise).detach()
         return -(((drawn - mean) * (-log_spread).exp()).square() / 2 + log_spread).sum(-1, True)
 
-    def entropy(self, outputs: Outputs) -> Column:
+    def entropy(self, outputs: Outputs) -> Scalar:
         """The Gaussian's, less a price for a mean that tanh flattens.
 
         The price turns steep where tanh saturates, since from there no other gradient leads back.
@@ -73,11 +72,11 @@ class ChoiceHead(nn.Module):
         chances = self._chances(outputs)
         return 2 * (self.choices.sample(chances.detach(), noise) + (chances - chances.detach())) - 1
 
-    def log_probability(self, outputs: Outputs, noise: Action) -> Column:
+    def log_probability(self, outputs: Outputs, noise: Action) -> Scalar:
         chances = self._chances(outputs)
         return (self.choices.sample(chances.detach(), noise) * chances.log()).sum(-1, True)
 
-    def entropy(self, outputs: Outputs) -> Column:
+    def entropy(self, outputs: Outputs) -> Scalar:
         """The mean log-probability of the options: unlike the entropy, it revives a dead one.
 
         It weighs more than a Gaussian's, since a sure choice passes on no gradient at all.
@@ -91,6 +90,6 @@ class ChoiceHead(nn.Module):
 Head = BoxHead | ChoiceHead
 
 
-def head_for(space: Space) -> Head:
-    sizes = choice_sizes(space)
-    return ChoiceHead(sizes) if sizes else BoxHead(action_bounds(space).shape[1])
+def head_for(signals: Signals) -> Head:
+    sizes = [len(group) for group in signals.one_hot("actions")]
+    return ChoiceHead(sizes) if sizes else BoxHead(len(signals.actions))

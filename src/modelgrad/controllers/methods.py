@@ -7,10 +7,14 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.cem import ImaginedCem
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.gradient import Gradient, Recipe
+from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy, Policy
 from modelgrad.controllers.reinforce import ImaginedReinforce
+from modelgrad.controllers.shaping import GoalPull, Hazard
 from modelgrad.controllers.world import World
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
+from modelgrad.models.ensemble import Ensemble
 from modelgrad.settings import MethodSettings
 
 # A task that needs wider networks than this has a model that holds for fewer steps, so its rollouts
@@ -32,6 +36,10 @@ def new_policy(
 ) -> NetworkPolicy:
     hidden = SMALL_LAYERS.get(settings.method, [width, width])
     return NetworkPolicy(signals, random.weights, hidden, history)
+
+
+def shaped_return(model: Ensemble) -> Return:
+    return Return(model, shaping=[GoalPull(model.dynamics, DISCOUNT), Hazard()])
 
 
 def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic | None:

@@ -49,6 +49,7 @@ class Planner(Policy):
     ) -> None:
         super().__init__()
         self.world, self.guide, self.critic, self.head = world, guide, critic, guide.head
+        self.layout = guide.layout
         self.horizon = horizon or (HORIZON if critic else 3 * HORIZON)
         self.history = max(guide.history, world.model.architecture.history)
         self._playback, self._members = Playback(guide), world.model.architecture.members
@@ -100,8 +101,8 @@ class Planner(Policy):
         """Every member plays every plan."""
         outputs = torch.cat([plans.transpose(0, 1)] * self._members, 1)
         rollout = imagine(self.world, self._playback, scenario, outputs)
-        rewards, continues = self.world.score(rollout, scenario)
-        earned, discounts = self.world.discounted(
+        rewards, continues = self.world.objective(rollout, scenario)
+        earned, discounts = self.world.objective.discounted(
             rewards, continues, self.critic.discount if self.critic else 0.99
         )
         last = rollout.carries[-1:]

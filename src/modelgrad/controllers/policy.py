@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from modelgrad.compute.network import Network
 from modelgrad.controllers.heads import Head, head_for
-from modelgrad.data.scaling import Scale, Scaling
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.observation import ObservationLayout
+from modelgrad.data.signals import Signals
 
 Observation = Float[Tensor, "row observation"]
 Action = Float[Tensor, "row action"]
@@ -29,6 +29,7 @@ class Decision(NamedTuple):
 class Policy(nn.Module):
     """Acts in standard units. Its memory is one flat tensor, in which zeros mean a fresh start."""
 
+    layout: ObservationLayout
     head: Head
     network: Network
     memory_size: int
@@ -45,20 +46,9 @@ class Policy(nn.Module):
         """The next memory, when something else chose the action that was applied."""
         raise NotImplementedError
 
-    def input_names(self, signals: Signals) -> tuple[str, ...]:
-        """The columns of an observation."""
-        return signals.states
-
-    def input_scale(self, scaling: Scaling) -> Scale:
-        """The units of those columns."""
-        return scaling.states
-
     def safe_action(self) -> Float[Tensor, " action"]:
         """What to apply when the measurements cannot be trusted."""
         return self.head(torch.zeros(self.head.outputs))
-
-    def step(self, observation: Observation, memory: Memory) -> tuple[Action, Memory]:
-        return self(observation, memory, None)[:2]
 
     def recall(
         self,
@@ -86,9 +76,9 @@ class NetworkPolicy(Policy):
         self, signals: Signals, generator: torch.Generator, hidden: list[int], history: int = 0
     ) -> None:
         super().__init__()
-        assert signals.interface
         self.shape = {"hidden": hidden, "history": history}
-        self.head, self.history = head_for(signals.interface.action_space), history
+        self.layout = ObservationLayout(signals)
+        self.head, self.history = head_for(signals), history
         self.states, self.step_size = len(signals.states), len(signals.states) + self.head.size
         self.memory_size = history and 1 + history * self.step_size
         inputs = self.states + history * self.step_size

@@ -67,7 +67,9 @@ class ImaginedReinforce:
         scenario = Scenario(past, exogenous)
         rollout = imagine(self.world, self.policy, scenario, noise, through_model=False)
         with torch.no_grad():
-            rewards = payments(*self.world.score(rollout, scenario), self.world.forfeit)
+            rewards = payments(
+                *self.world.objective(rollout, scenario), self.world.objective.forfeit
+            )
         chosen = self.policy.head.log_probability(rollout.outputs, noise)
         chosen, rewards = (each.view(self.horizon, -1, GROUP) for each in (chosen, rewards))
         self._optimizer.descend(-surrogate(chosen, rewards, self.baseline), rate)

@@ -10,10 +10,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from modelgrad.controllers.expression import Columns, Formula, parse
-from modelgrad.controllers.world import Rollout, Scenario, World
 from modelgrad.errors import InputError, suggest
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.outcomes import Column
+from modelgrad.models.outcomes import PerStep
 
 
 class Reward:
@@ -47,7 +46,7 @@ class Reward:
         spread, centre = torch.std_mean(values.detach().double(), correction=0)
         self.centre, self.unit = float(centre), float(spread) or 1.0
 
-    def __call__(self, *parts: Float[Tensor, "time row _"]) -> Column:
+    def __call__(self, *parts: Float[Tensor, "time row _"]) -> PerStep:
         """From the states, the actions and the disturbances."""
         columns = zip(torch.cat(parts, -1).unbind(-1), self.units, self.centres, strict=True)
         values = self._of([column * unit + centre for column, unit, centre in columns])
@@ -92,16 +91,3 @@ def _adapted(function: Callable[..., Any], names: Sequence[str]) -> Formula:
         return function(**{name: columns[name] for name in wanted})
 
     return formula
-
-
-class Rewarded(World):
-    """An environment's model with the user's reward in place of the learned one."""
-
-    def __init__(self, model: Ensemble, reward: Reward) -> None:
-        super().__init__(model, model.replay())
-        self.reward, self.reward_unit = reward, reward.unit
-        self.forfeit.fill_(-reward.centre / reward.unit * model.terminates)
-
-    def score(self, rollout: Rollout, scenario: Scenario) -> tuple[Column, Column]:
-        rewards = self.reward(rollout.observations[:-1], rollout.actions)
-        return rewards, super().score(rollout, scenario)[1]

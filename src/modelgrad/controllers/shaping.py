@@ -1,14 +1,16 @@
-"""Two nudges that help a policy learn where the task's own reward says too little."""
+"""Every change that is made to the user's objective. The report names those that were active."""
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from modelgrad.controllers.methods import DISCOUNT
-from modelgrad.controllers.world import Rollout, Scenario, World
+from modelgrad.controllers.world import Rollout
 from modelgrad.data.replay import Replay
-from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.outcomes import Column
+from modelgrad.data.scaling import Scaling
+from modelgrad.data.trajectories import Trajectories
+from modelgrad.models.dynamics import Dynamics
+from modelgrad.models.outcomes import PerStep
 
 # The added chance of an end in each step, at one deviation from the middle of the data.
 HAZARD = 0.006
@@ -17,27 +19,32 @@ RARE, FLAT = 3.0, 0.3
 # The strength of the pull to a goal, and the variance assumed of a goal that was seen only once.
 PULL, GOAL_VARIANCE = 0.5, 0.1
 
+Scored = tuple[PerStep, PerStep]
 
-class GuidedWorld(World):
-    """Where only staying alive pays, leaving the data risks an end: those not met yet, such as the
-    rail's limit under a slowly drifting cart, must lie out there. Where the reward is rare, the
-    states that earned it pull, since a spike has no slope from afar, until it is no longer rare."""
 
-    def __init__(self, model: Ensemble, replay: Replay) -> None:
-        size, zeros = model.dynamics.state_size, model.dynamics.change.new_zeros
+class Shaping:
+    active = True
+
+    def take(self, replay: Replay, forfeit: float) -> None:
+        """Decide from the data whether to be active."""
+
+    def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
+        raise NotImplementedError
+
+
+class GoalPull(Shaping):
+    """A spike of reward has no slope from afar, so the states that earned one attract."""
+
+    def __init__(self, dynamics: Dynamics, discount: float) -> None:
+        size, zeros, self.discount = dynamics.state_size, dynamics.change.new_zeros, discount
         self._goal, self._axes, self._usual = zeros(size), zeros(size, size), zeros(())
-        super().__init__(model, replay)
 
-    def take(self, replay: Replay) -> None:
-        super().take(replay)
+    def take(self, replay: Replay, forfeit: float) -> None:
         steps = replay.window(replay.step_rows, 0, 1)
-        rewards, ends, states = steps.rewards[0, :, 0], steps.ends[0, :, 0], steps.states[1]
-        going_on = rewards[ends == 0]
-        constant = len(going_on) > 0 and bool(going_on.max() - going_on.min() < FLAT)
-        self.survival_only = constant and bool(self.forfeit < 0 and rewards.max() < RARE)
+        rewards, states = steps.rewards[0, :, 0], steps.states[1]
         rare = rewards > RARE
-        self.has_goal = bool(rare.any() and rewards[~rare].std() < FLAT)
-        if self.has_goal:
+        self.active = bool(rare.any() and rewards[~rare].std() < FLAT)
+        if self.active:
             self._goal.copy_(states[rare].mean(0))
             offsets = states[rare] - self._goal
             prior = GOAL_VARIANCE * torch.eye(len(self._goal), device=states.device)
@@ -45,20 +52,52 @@ class GuidedWorld(World):
             self._axes.copy_(torch.linalg.cholesky(spread).inverse().T)
             self._usual.copy_(self._remoteness(states).mean())
 
-    @property
-    def form(self) -> tuple:
-        return *super().form, self.survival_only, self.has_goal
-
-    def score(self, rollout: Rollout, scenario: Scenario) -> tuple[Column, Column]:
-        rewards, continues = super().score(rollout, scenario)
-        states = rollout.observations[1:]
-        if self.has_goal:
-            # The pull outlasts an end, or lingering near a goal would pay more than reaching it.
-            lasting = 1 + (1 - continues) / (1 - DISCOUNT)
-            rewards = rewards - PULL * (self._remoteness(states) - self._usual) * lasting
-        if self.survival_only:
-            continues = continues / (1 + HAZARD * states.square().mean(-1, keepdim=True))
-        return rewards, continues
+    def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
+        # The pull outlasts an end, or lingering near a goal would pay more than reaching it.
+        lasting = 1 + (1 - continues) / (1 - self.discount)
+        remoteness = self._remoteness(rollout.observations[1:]) - self._usual
+        return rewards - PULL * remoteness * lasting, continues
 
     def _remoteness(self, states: Float[Tensor, "*row state"]) -> Float[Tensor, "*row 1"]:
         return (1 + ((states - self._goal) @ self._axes).square().sum(-1, keepdim=True)).log()
+
+
+class Hazard(Shaping):
+    """Where only staying alive pays, leaving the data risks an end: those not met yet lie there."""
+
+    def take(self, replay: Replay, forfeit: float) -> None:
+        steps = replay.window(replay.step_rows, 0, 0)
+        going_on = steps.rewards[steps.ends == 0]
+        constant = len(going_on) > 0 and bool(going_on.max() - going_on.min() < FLAT)
+        self.active = constant and forfeit < 0 and bool(steps.rewards.max() < RARE)
+
+    def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
+        distance = rollout.observations[1:].square().mean(-1, keepdim=True)
+        return rewards, continues / (1 + HAZARD * distance)
+
+
+class Curiosity(Shaping):
+    """Pays only for steps on whose outcome the members differ (Pathak et al., 2019)."""
+
+    def __init__(self, dynamics: Dynamics) -> None:
+        self.dynamics = dynamics
+
+    def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
+        actions = rollout.actions
+        spread = self.dynamics.disagreement(rollout.carries[:-1], actions, actions[..., :0])
+        surprise = (spread + 1e-6).log()
+        surprise = surprise - surprise.mean().detach()
+        return surprise / (surprise.square().mean().sqrt().detach() + 1e-6), torch.ones_like(spread)
+
+
+def nothing_found(data: Trajectories, scaling: Scaling) -> bool:
+    """Whether no state has mattered so far: the actions explain every reward, and no end has
+    made a difference to a return."""
+    if data.rewards is None or (data.terminated.any() and data.rewards.any()):
+        return False
+    steps = data.step_rows
+    rewards = scaling.rewards.standardize(data.rewards[steps, None])
+    actions = data.actions[steps] * scaling.actions.gain
+    costs = np.hstack([actions, actions**2, abs(actions), np.ones_like(rewards)])
+    explained = costs @ np.linalg.lstsq(costs, rewards)[0]
+    return bool(np.mean((rewards - explained) ** 2) < 1e-4)

@@ -13,7 +13,7 @@ from modelgrad.controllers.policy import Action, Memory, Observation, Policy
 from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import Carry
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.outcomes import Column
+from modelgrad.models.outcomes import PerStep
 
 Inputs = Float[Tensor, "row exogenous"]
 
@@ -38,40 +38,58 @@ class Rollout(NamedTuple):
     outputs: Float[Tensor, "time row output"]
 
 
-class World:
-    """The task that the model learned. Each row of a batch stays with one member of the ensemble.
+class Objective:
+    """What a rollout earns, in rewards that are centred and near 1 in size.
 
-    Rewards are centred and near 1 in size. Centring would change a task that can end, so the end
-    itself pays `forfeit` for every step that is then not taken, which makes it the same task again.
+    Centring would change a task that can end, so the end itself pays `forfeit` for every step that
+    is then not taken, which makes it the same task again.
     """
+
+    forfeit: Float[Tensor, ""]
+
+    @property
+    def form(self) -> tuple:
+        """What decides its operations. A captured update is stale once this changes."""
+        return ()
+
+    def take(self, replay: Replay) -> None:
+        """Follow the model after it has learned from new data."""
+
+    def __call__(self, rollout: Rollout, scenario: Scenario) -> tuple[PerStep, PerStep]:
+        """The reward of each step, and the chance that the episode goes on after it."""
+        raise NotImplementedError
+
+    def discounted(
+        self, rewards: PerStep, continues: PerStep, discount: float
+    ) -> tuple[PerStep, PerStep]:
+        """The rewards with all future forfeits paid at the end, and each step's discount."""
+        forfeited = self.forfeit * (discount / (1 - discount))
+        return rewards + (1 - continues) * forfeited, discount * continues
+
+
+class World:
+    """A model and an objective. Each row of a batch stays with one member of the ensemble."""
 
     # The share of rollouts that start where an episode started.
     from_starts = 0.1
 
-    def __init__(self, model: Ensemble, replay: Replay) -> None:
-        self.model, self.carry_size = model, model.dynamics.carry_size
-        zeros = model.dynamics.change.new_zeros
-        self.reward_gain, self.forfeit = zeros(2)
-        self._lowest, self._highest = zeros(2, self.carry_size)
+    def __init__(self, model: Ensemble, replay: Replay, objective: Objective) -> None:
+        self.model, self.objective, self.carry_size = model, objective, model.dynamics.carry_size
+        self._lowest, self._highest = model.dynamics.change.new_zeros(2, self.carry_size)
         self.take(replay)
 
     def take(self, replay: Replay) -> None:
         """Follow the model after it has learned from new data."""
-        model, self.replay = self.model, replay
-        (centre,), (unit,) = model.scaling.rewards.centre, model.scaling.rewards.unit
-        self.reward_unit = float(np.hypot(unit, centre * model.terminates)) or 1.0
-        self.reward_gain.fill_(unit / self.reward_unit)
-        self.forfeit.fill_(-centre / self.reward_unit * model.terminates)
-        states = model.data.states
-        low, high = model.scaling.states.standardize(np.stack([states.min(0), states.max(0)]))
+        self.replay, states = replay, self.model.data.states
+        self.objective.take(replay)
+        low, high = self.model.scaling.states.standardize(np.stack([states.min(0), states.max(0)]))
         for fence, edge, side in ((self._lowest, low, -1), (self._highest, high, 1)):
             fence.fill_(side * FARTHEST_HIDDEN)
             fence[: len(edge)] = torch.from_numpy(edge + side * LEEWAY * (high - low))
 
     @property
     def form(self) -> tuple:
-        """What decides the operations in a rollout. A captured one is stale once this changes."""
-        return self.model.reward_varies, self.model.terminates, self.model.dynamics.form
+        return self.model.dynamics.form, *self.objective.form
 
     def scenarios(
         self, count: int, rows: int, horizon: int, history: int, random: Random
@@ -97,24 +115,6 @@ class World:
         fenced = carry.detach().clamp(self._lowest, self._highest)
         fenced = torch.where(fenced == carry, carry, fenced)
         return fenced, fenced if state is carry else state
-
-    def score(self, rollout: Rollout, scenario: Scenario) -> tuple[Column, Column]:
-        """The reward of each step, and the chance that the episode goes on after it."""
-        model, states, actions = self.model, rollout.observations, rollout.actions
-        rewards, continues = torch.zeros_like(actions[..., :1]), torch.ones_like(actions[..., :1])
-        if model.reward_varies:
-            predicted = model.rewards(states, actions, actions[..., :0])
-            rewards = model.outcomes.bounded(predicted) * self.reward_gain
-        if model.terminates:
-            continues = 1 - model.outcomes.end_chance(states[1:])
-        return rewards, continues
-
-    def discounted(
-        self, rewards: Column, continues: Column, discount: float
-    ) -> tuple[Column, Column]:
-        """The rewards with all future forfeits paid at the end, and each step's discount."""
-        forfeited = self.forfeit * (discount / (1 - discount))
-        return rewards + (1 - continues) * forfeited, discount * continues
 
 
 def imagine(

@@ -13,7 +13,8 @@ from jaxtyping import Float, Int
 
 from modelgrad.data.exploration import RandomActor
 from modelgrad.data.journal import Journal
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.envs.interface import Environment, opened
 from modelgrad.envs.spaces import flatten_actions, flatten_observations, unflatten_actions
 from modelgrad.errors import InputError
@@ -141,7 +142,7 @@ def collect(
         journal = Journal(Signals.of(interface))
         collector = Collector(envs, journal, settings.seed)
         random = np.random.default_rng(settings.seed)
-        actor = RandomActor(interface.action_space, random, settings.exploration == "correlated")
+        actor = RandomActor(journal.signals, random, settings.exploration == "correlated")
         with progress("Collecting", total or 0, unit) as show, _kept(journal, out) as offer:
             for done in range(total or 0):
                 collector.run(actor, **{unit: 1})

@@ -1,10 +1,9 @@
 """Acting at random, to gather the first data."""
 
 import numpy as np
-from gymnasium import Space
 from jaxtyping import Float, Int
 
-from modelgrad.envs.spaces import action_bounds, choice_sizes
+from modelgrad.data.signals import Signals
 
 # Steps for which correlated noise holds its course. Each action draws its own from this range, time
 # and again, since how long a push must last to matter is not known beforehand.
@@ -14,10 +13,10 @@ HOLD_RANGE = (1.0, 40.0)
 class RandomActor:
     """Uniform over the action space at every step. If `correlated`, each draw is kept a while."""
 
-    def __init__(self, space: Space, random: np.random.Generator, correlated: bool) -> None:
+    def __init__(self, signals: Signals, random: np.random.Generator, correlated: bool) -> None:
         self.random, self.correlated = random, correlated
-        self.low, self.high = action_bounds(space)
-        self.sizes = np.array(choice_sizes(space), int)
+        self.low, self.high = signals.action_bounds
+        self.sizes = np.array([len(group) for group in signals.one_hot("actions")], int)
         self.draws = np.zeros(len(self.sizes) or len(self.low))
         self.left = np.zeros_like(self.draws)
         self.episode, self.age = -1, 0

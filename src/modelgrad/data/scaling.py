@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Float
 
 from modelgrad.data.trajectories import Trajectories
-from modelgrad.envs.spaces import action_bounds
 
 Columns = Float[np.ndarray, "*row column"]
 
@@ -58,12 +57,12 @@ class Scaling:
 
     @classmethod
     def of(cls, data: Trajectories) -> Self:
-        """An environment's actions span -1 to 1, and its one-hot states stay as they are."""
+        """Actions of known range span -1 to 1, and one-hot states stay as they are."""
         steps = data.step_rows
         states, actions = Scale.of(data.states), Scale.of(data.actions[steps])
-        if interface := data.signals.interface:
-            actions = Scale.between(*action_bounds(interface.action_space))
-        for group in data.signals.one_hot_states:
+        if np.isfinite(bounds := data.signals.action_bounds).all():
+            actions = Scale.between(*bounds)
+        for group in data.signals.one_hot("states"):
             states.centre[group], states.unit[group] = 0, 1
         rewards = np.zeros(1) if data.rewards is None else data.rewards[steps]
         return cls(states, actions, Scale.of(data.disturbances), Scale.of(rewards[:, None]))

@@ -1,56 +1,13 @@
 """Recorded experience: rows of states and actions, episode after episode."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from modelgrad.envs.interface import Interface
-from modelgrad.envs.spaces import action_bounds, column_names, observation_groups, spaces
-
-
-@dataclass(frozen=True)
-class Signals:
-    """What the columns are called, and where they came from."""
-
-    states: tuple[str, ...]
-    actions: tuple[str, ...]
-    disturbances: tuple[str, ...] = ()
-    # The period of each state that wraps. Its column is stored unwrapped.
-    angles: Mapping[str, float] = field(default_factory=dict)
-    # Seconds from one row to the next, where known.
-    dt: float | None = None
-    # None for a log from a rig.
-    interface: Interface | None = None
-    # The arguments that `read` was given, as JSON, so that another log can be read the same way.
-    reading: Mapping[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, interface: Interface) -> Self:
-        observed, acted = interface.observation_space, interface.action_space
-        return cls(
-            states=column_names(observed, "s", spaces.flatdim(observed)),
-            actions=column_names(acted, "a", action_bounds(acted).shape[1]),
-            interface=interface,
-        )
-
-    @property
-    def one_hot_states(self) -> list[range]:
-        """The columns of each discrete choice among the states."""
-        return observation_groups(self.interface.observation_space) if self.interface else []
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "interface": self.interface and self.interface.to_json()}
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        names: dict[str, Any] = {
-            role: tuple(saved[role]) for role in ("states", "actions", "disturbances")
-        }
-        interface = saved["interface"] and Interface.from_json(saved["interface"])
-        return cls(**{**saved, **names, "interface": interface})
+from modelgrad.data.signals import Signals
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,18 +3,14 @@
 `predict`, ONNX and C all run this one module.
 """
 
-from typing import Self
-
 import numpy as np
 import torch
-from gymnasium import Space, spaces
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from modelgrad.controllers.policy import Observation, Policy
-from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Signals
-from modelgrad.envs.spaces import choice_sizes
+from modelgrad.data.scaling import Scale, Scaling
+from modelgrad.data.signals import Column
 
 # This many bad observations in a row are a fault.
 FAULT_AFTER = 5
@@ -39,14 +35,13 @@ class Guarded(nn.Module):
     the memory as it is and repeats the last action; a fault clears both.
     """
 
-    def __init__(self, policy: Policy, scaling: Scaling, signals: Signals) -> None:
+    def __init__(self, policy: Policy, scaling: Scaling) -> None:
         super().__init__()
-        self.policy, self.signals, self.names = policy, signals, policy.input_names(signals)
-        self.observation_space, self.action_space = _spaces(policy, signals)
-        scale = policy.input_scale(scaling)
+        self.policy, self.layout, self.signals = policy, policy.layout, policy.layout.signals
+        scale = self.layout.scale(scaling)
         self.centre, self.gain = scale.centre, constant(scale.gain)
         bounds = getattr(policy, "shape", {}).get("bounds")
-        self.actions = ActionUnits(self.action_space, scaling, bounds)
+        self.actions = ActionUnits(self.signals.columns("actions"), scaling.actions, bounds)
         with torch.no_grad():
             self.safe = constant(self.actions.exact(policy.safe_action()))
         remembers = policy.memory_size > 0
@@ -95,22 +90,14 @@ class Guarded(nn.Module):
 class ActionUnits(nn.Module):
     """Between standard units and what the user applies: numbers, or the value of each choice."""
 
-    def __init__(self, space: Space, scaling: Scaling, bounds: list[list[float]] | None) -> None:
+    def __init__(
+        self, columns: list[Column], scale: Scale, bounds: list[list[float]] | None
+    ) -> None:
         super().__init__()
-        self.scale = scaling.actions
-        self.choices = OneHot.of([space]) if choice_sizes(space) else None
-        self.whole = isinstance(space, spaces.Box) and space.dtype.kind != "f"
-        self.centre, self.unit, self.gain = map(
-            constant, (self.scale.centre, self.scale.unit, self.scale.gain)
-        )
-        if isinstance(space, spaces.Box):
-            low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
-            if bounds is not None:
-                declared = np.array(bounds, float).T
-                low, high = np.maximum(low, declared[0]), np.minimum(high, declared[1])
-        else:
-            low = np.zeros(len(choice_sizes(space))) + np.ravel(getattr(space, "start", 0))
-            high = low + choice_sizes(space) - 1
+        self.scale, self.whole = scale, all(each.whole for each in columns)
+        self.choices = OneHot(columns) if any(each.levels for each in columns) else None
+        self.centre, self.unit, self.gain = map(constant, (scale.centre, scale.unit, scale.gain))
+        low, high = np.array(bounds or [[each.low, each.high] for each in columns], float).T
         self.range = low, high
         self.low, self.high = constant(_toward(low, high)), constant(_toward(high, low))
 
@@ -139,23 +126,12 @@ class ActionUnits(nn.Module):
 class OneHot(nn.Module):
     """Spreads each discrete value over one-hot columns, and passes numbers on as they are."""
 
-    def __init__(self, options: list[range | None]) -> None:
+    def __init__(self, columns: list[Column]) -> None:
         super().__init__()
-        groups = [[np.nan] if each is None else each for each in options]
+        groups = [each.levels or (np.nan,) for each in columns]
         option = np.concatenate(groups)
         self.spread = constant(np.eye(len(groups)).repeat(list(map(len, groups)), axis=1))
         self.option, self.discrete = constant(np.nan_to_num(option)), constant(~np.isnan(option))
-
-    @classmethod
-    def of(cls, leaves: list[Space], binary: bool = True) -> Self:
-        """For these spaces side by side. MultiBinary counts as numbers unless `binary`."""
-        options: list[range | None] = []
-        for leaf in leaves:
-            sizes = choice_sizes(leaf) if binary or not isinstance(leaf, spaces.MultiBinary) else []
-            starts = np.broadcast_to(np.ravel(getattr(leaf, "start", 0))[: len(sizes)], len(sizes))
-            ranges = [range(start, start + n) for start, n in zip(starts, sizes, strict=True)]
-            options += ranges or [None] * spaces.flatdim(leaf)
-        return cls(options)
 
     def forward(self, values: Values) -> Float[Tensor, "row column"]:
         """A value that is none of its options gives NaN."""
@@ -171,18 +147,6 @@ class OneHot(nn.Module):
 def _sound(values: Float[Tensor, "row column"]) -> Bool[Tensor, "row 1"]:
     """Whether a row is free of NaN, infinity and absurd numbers."""
     return (values.abs() < ABSURD).float().sum(-1, True) > values.shape[1] - 0.5
-
-
-def _spaces(policy: Policy, signals: Signals) -> tuple[Space, Space]:
-    """The environment's spaces where they apply, and otherwise flat vectors."""
-    names, interface = policy.input_names(signals), signals.interface
-    observed, acted = (
-        spaces.Box(-np.inf, np.inf, (len(each),), np.float64) for each in (names, signals.actions)
-    )
-    if interface is None:
-        return observed, acted
-    own = names == signals.states
-    return interface.observation_space if own else observed, interface.action_space
 
 
 def _toward(bound: np.ndarray, other: np.ndarray) -> np.ndarray:

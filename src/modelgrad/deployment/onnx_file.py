@@ -26,7 +26,7 @@ class Graph(nn.Module):
         self.controller = controller
 
     def forward(self, obs: Tensor, state: Tensor | None = None) -> tuple[Tensor, ...]:
-        obs, space = obs.flatten(1), self.controller.guarded.action_space
+        obs, space = obs.flatten(1), self.controller.guarded.signals.action_space
         # With no memory, the state is only the count of bad observations, and changes no action.
         given = torch.zeros_like(obs[:, :1]) if state is None else state
         action, following = self.controller(obs, given)
@@ -37,7 +37,7 @@ class Graph(nn.Module):
 
 def write_onnx(controller: Standalone, path: Path) -> None:
     import_extra("onnxscript", "onnx")
-    guarded, space = controller.guarded, controller.guarded.observation_space
+    guarded, space = controller.guarded, controller.guarded.layout.space
     shape = isinstance(space, spaces.Box) and space.shape
     # An example of one row would fix the size of the batch.
     inputs = {"obs": torch.zeros(2, *shape or [len(controller.inputs)])}

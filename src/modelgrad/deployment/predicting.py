@@ -42,7 +42,7 @@ class Predictor:
     def __init__(self, guarded: Guarded, seed: int) -> None:
         self.guarded, self._random = guarded, np.random.default_rng(seed)
         self._values, self._remembers = len(guarded.safe), guarded.policy.memory_size > 0
-        space = guarded.action_space
+        space = guarded.signals.action_space
         self._shape, self._dtype = space.shape or (), space.dtype
         self._discrete = isinstance(space, spaces.Discrete)
         self._call = lru_cache(RECORDINGS)(self._record)
@@ -90,7 +90,7 @@ class Predictor:
 
     def _record(self, name: str, rows: int) -> Call:
         guarded = self.guarded
-        sizes = [len(guarded.names), guarded.state_size]
+        sizes = [len(guarded.layout.names), guarded.state_size]
         if name == "follow":
             return Call(
                 lambda seen, state, applied: [guarded.follow(seen, applied, state)],
@@ -102,17 +102,16 @@ class Predictor:
         return Call(lambda seen, state, _: guarded(seen, state), rows, [*sizes, 0])
 
     def _flatten(self, observation: Any) -> tuple[Float[np.ndarray, "row observation"], bool]:
-        space = self.guarded.observation_space
+        layout = self.guarded.layout
+        space = layout.space
         try:
             batched, flat = is_batch(space, observation), flatten_observations(space, observation)
             if not len(flat):
                 raise ValueError("the batch is empty")
         except (ValueError, TypeError, KeyError, IndexError) as error:
-            interface = self.guarded.signals.interface
-            own = interface and space is interface.observation_space
             raise InputError(
                 f"The observation does not fit this agent: {error}. "
-                f"It takes {space if own else list(self.guarded.names)}."
+                f"It takes {space if layout.native else list(layout.names)}."
             ) from error
         return flat, batched
 
@@ -140,7 +139,7 @@ class Predictor:
             raise InputError("state is not finite. Pass what the last call returned, or None.")
         if misses.max() >= FAULT_AFTER:
             bad = np.flatnonzero(~(abs(flat[misses.argmax()]) < ABSURD))
-            names = ", ".join(repr(self.guarded.names[column]) for column in bad)
+            names = ", ".join(repr(self.guarded.layout.names[column]) for column in bad)
             raise SensorFault(
                 f"{FAULT_AFTER} observations in a row were unusable"
                 f"{names and f' (no valid number for {names})'}. "

@@ -1,14 +1,9 @@
 """What ONNX and C both hold: a guarded policy that reads plain float32, and its description."""
 
-from collections.abc import Iterator
-
-import numpy as np
-from gymnasium import Space, spaces
 from torch import nn
 
 from modelgrad.controllers.policy import Observation
 from modelgrad.deployment.guard import Guarded, OneHot, State, Values, constant
-from modelgrad.envs.spaces import observation_groups
 
 
 class Standalone(nn.Module):
@@ -16,20 +11,13 @@ class Standalone(nn.Module):
 
     def __init__(self, guarded: Guarded) -> None:
         super().__init__()
-        self.guarded, space = guarded, guarded.observation_space
-        named = list(_named_leaves(space, "observation"))
-        leaves = [leaf for _, leaf in named]
-        self.choices = OneHot.of(leaves, binary=False) if observation_groups(space) else None
+        self.guarded, columns = guarded, guarded.layout.columns
+        self.choices = OneHot(columns) if any(each.levels for each in columns) else None
         # In two parts, so that a large offset costs no precision.
         self.centre = constant(guarded.centre)
         self.remainder = constant(guarded.centre - self.centre.numpy())
-        interface = guarded.signals.interface
-        if interface and space is interface.observation_space:
-            self.inputs = [name for each in named for name in _elements(*each)]
-        else:
-            self.inputs = list(guarded.names)
-        signals = guarded.signals
-        self.outputs = _elements("action", guarded.action_space) if interface else signals.actions
+        self.inputs = [each.name for each in columns]
+        self.outputs = [each.name for each in guarded.signals.columns("actions")]
 
     def forward(self, obs: Values, state: State) -> tuple[Values, State]:
         return self.guarded(self._centred(obs), state)
@@ -39,15 +27,3 @@ class Standalone(nn.Module):
 
     def _centred(self, obs: Values) -> Observation:
         return (self.choices(obs) if self.choices else obs) - self.centre - self.remainder
-
-
-def _named_leaves(space: Space, name: str) -> Iterator[tuple[str, Space]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _named_leaves(part, f"{name}[{key!r}]")
-    else:
-        yield name, space
-
-
-def _elements(name: str, leaf: Space) -> list[str]:
-    return [f"{name}{list(index) or ''}" for index in np.ndindex(leaf.shape or ())]

@@ -19,7 +19,7 @@ CHOICES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 def check_spaces(observation_space: Space, action_space: Space) -> None:
     """Refuse what cannot be learned, and say what to do about it."""
-    for leaf in _leaves(observation_space):
+    for _, leaf in named_leaves(observation_space, ""):
         if not isinstance(leaf, (spaces.Box, *CHOICES)):
             raise InputError(
                 f"The observation space {leaf} is not supported. Wrap the environment so that it "
@@ -53,12 +53,16 @@ def _is_image(box: spaces.Box) -> bool:
     return len(box.shape) >= 2 and spaces.flatdim(box) >= 256 and sorted(box.shape)[-2] >= 16
 
 
-def _leaves(space: Space) -> Iterator[Space]:
+def named_leaves(space: Space, name: str) -> Iterator[tuple[str, Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for part in space.values() if isinstance(space, spaces.Dict) else space:
-            yield from _leaves(part)
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from named_leaves(part, f"{name}[{key!r}]")
     else:
-        yield space
+        yield name, space
+
+
+def flat_vectors(size: int) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, (size,), np.float64)
 
 
 def column_names(space: Space, stem: str, size: int) -> tuple[str, ...]:
@@ -95,18 +99,6 @@ def is_batch(space: Space, observations: Any) -> bool:
     if space.shape not in (shape, shape[1:]):
         raise ValueError(f"its shape is {shape}, not {space.shape}")
     return shape != space.shape
-
-
-def observation_groups(space: Space) -> list[range]:
-    """The flat columns of each one-hot group in an observation."""
-    groups, first = [], 0
-    for leaf in _leaves(space):
-        one_hot = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
-        for size in choice_sizes(leaf) if one_hot else [spaces.flatdim(leaf)]:
-            if one_hot:
-                groups.append(range(first, first + size))
-            first += size
-    return groups
 
 
 def choice_sizes(space: Space) -> list[int]:

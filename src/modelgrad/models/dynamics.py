@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from modelgrad.data.replay import Replay, Window
 from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 
 Carry = Float[Tensor, "row carry"]
 State = Float[Tensor, "row state"]

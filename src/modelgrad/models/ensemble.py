@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from modelgrad.data.replay import Replay
 from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.dynamics import Dynamics
-from modelgrad.models.outcomes import Column, Outcomes
+from modelgrad.models.outcomes import Outcomes, PerStep
 
 
 class Ensemble(nn.Module):
@@ -64,7 +65,7 @@ class Ensemble(nn.Module):
         states: Float[Tensor, "time+1 row state"],
         actions: Float[Tensor, "time row action"],
         disturbances: Float[Tensor, "time row disturbance"],
-    ) -> Column:
+    ) -> PerStep:
         """The predicted reward of each step, all in standard units."""
         change = self.dynamics.relative(states[1:] - states[:-1])
         return self.outcomes.reward(states[:-1], actions, disturbances, change)

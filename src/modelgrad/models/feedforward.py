@@ -8,7 +8,7 @@ from modelgrad.compute.choices import Choices
 from modelgrad.compute.network import Network
 from modelgrad.data.replay import Replay, Window
 from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State, ridge
 from modelgrad.models.gaussian import loss_and_error, mean_and_log_spread
 from modelgrad.models.invariants import Invariants
@@ -32,9 +32,9 @@ class FeedForward(Dynamics):
         self.network = Network(sizes, generator, architecture.members, gated=True, scale=0.6)
         self.invariants = Invariants(self.state_size)
         groups, numeric = [1] * self.state_size, torch.ones(self.state_size)
-        for group in reversed(signals.one_hot_states):
+        for group in reversed(signals.one_hot("states")):
             groups[group.start : group.stop], numeric[group] = [len(group)], 0
-        self.choices = Choices(groups) if signals.one_hot_states else None
+        self.choices = Choices(groups) if signals.one_hot("states") else None
         self.register_buffer("numeric", numeric, persistent=False)
 
     @property

@@ -15,7 +15,7 @@ from modelgrad.compute.runtime import Random
 from modelgrad.data.replay import Window
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.outcomes import Column
+from modelgrad.models.outcomes import PerStep
 
 # Rows for each member, and the rate for networks 64 wide. Wider ones take it more gently.
 BATCH, RATE = 32, 1e-2
@@ -111,7 +111,7 @@ class Fitter:
                 totals += [(error.detach() * share).sum(), share.sum()]
         return [torch.stack(totals).view(-1, 2, 2)]
 
-    def _loss(self, part: str, window: Window) -> tuple[Column, Column]:
+    def _loss(self, part: str, window: Window) -> tuple[PerStep, PerStep]:
         dynamics, outcomes = self.model.dynamics, self.model.outcomes
         if part == "state":
             return dynamics.loss(window)

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 
 from modelgrad.compute.network import Network
 from modelgrad.data.replay import Replay
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.gaussian import loss_and_error
 
-Column = Float[Tensor, "time row 1"]
+PerStep = Float[Tensor, "time row 1"]
 
 # How far beyond the rewards seen a prediction may go, as a share of their distance from the median.
 HEADROOM = 0.25
@@ -41,27 +41,27 @@ class Outcomes(nn.Module):
         for bound, seen in zip((self.lowest, self.highest), rewards.aminmax(), strict=True):
             bound.copy_(seen + HEADROOM * (seen - rewards.median()))
 
-    def reward(self, *step: Float[Tensor, "time row _"]) -> Column:
+    def reward(self, *step: Float[Tensor, "time row _"]) -> PerStep:
         """From the state, the action, the disturbance and the relative change of state."""
         return self._reward_outputs(*step)[..., :1]
 
-    def bounded(self, reward: Column) -> Column:
+    def bounded(self, reward: PerStep) -> PerStep:
         """Held near the rewards seen, so that no policy is paid for leaving the data."""
         raised = torch.where(reward < self.lowest, self.lowest, reward)
         return torch.where(reward > self.highest, self.highest, raised)
 
-    def end_chance(self, next_state: Float[Tensor, "time row state"]) -> Column:
+    def end_chance(self, next_state: Float[Tensor, "time row state"]) -> PerStep:
         # Scaled so that a new network expects few ends, and can soon draw a sharp edge.
         return (3 * self.end_network(next_state) - 3).sigmoid()
 
     def reward_loss(
-        self, real: Column, *step: Float[Tensor, "time row _"]
-    ) -> tuple[Column, Column]:
+        self, real: PerStep, *step: Float[Tensor, "time row _"]
+    ) -> tuple[PerStep, PerStep]:
         return loss_and_error(self._reward_outputs(*step), real)
 
     def end_loss(
-        self, ends: Column, next_state: Float[Tensor, "time row state"]
-    ) -> tuple[Column, Column]:
+        self, ends: PerStep, next_state: Float[Tensor, "time row state"]
+    ) -> tuple[PerStep, PerStep]:
         """The cross-entropy, and the squared error."""
         chance = self.end_chance(next_state)
         return -(torch.lerp(1 - chance, chance, ends) + 1e-6).log(), (chance - ends).square()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from modelgrad.compute.network import Network
 from modelgrad.data.replay import Replay, Window
 from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State, ridge
 
 # A run that diverges stops here, in standard units, so that it never overflows.

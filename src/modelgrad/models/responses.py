@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 from modelgrad.errors import InputError, suggest
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import run_on

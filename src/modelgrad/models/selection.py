@@ -8,7 +8,8 @@ import torch
 from jaxtyping import Float
 
 from modelgrad.compute.runtime import Random
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError
 from modelgrad.models.dynamics import Architecture, Dynamics
 from modelgrad.models.ensemble import Ensemble
@@ -48,7 +49,7 @@ def fit_environment(data: Trajectories, settings: FitSettings, random: Random) -
 
 def default_width(signals: Signals) -> int:
     """64 units for every dozen quantities, up to 256."""
-    repeated = sum(len(group) - 1 for group in signals.one_hot_states)
+    repeated = sum(len(group) - 1 for group in signals.one_hot("states"))
     return 64 * min(4, math.ceil((len(signals.states) - repeated + len(signals.actions)) / 12))
 
 

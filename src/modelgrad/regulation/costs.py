@@ -8,10 +8,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from modelgrad.controllers.world import Rollout
-from modelgrad.models.outcomes import Column
+from modelgrad.controllers.world import Objective, Rollout, Scenario
+from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.outcomes import PerStep
 from modelgrad.regulation.limits import Limits
 from modelgrad.regulation.plant import FAR, Plant
+from modelgrad.regulation.scenarios import Exogenous, ScenarioSampler
 from modelgrad.regulation.task import Task
 
 # For passing a limit, and for leaving the data, by a state's whole range.
@@ -30,15 +32,24 @@ CHATTER, CALM_MOVE = 0.3, 0.015
 EXCESS = {"set points": 0.002, "reward": 0.05}
 # Below these shares of a span and a range, an error and a move cost their square.
 FINE_ERROR, FINE_MOVE = 0.0005, 0.005
+# The cost of the members' variance about the states that a reward-seeking policy leads to.
+DISAGREEMENT = 1.0
 
 States = Float[Tensor, "time row state"]
 
 
-class Costs:
-    def __init__(self, task: Task, plant: Plant, limits: Limits, device: torch.device) -> None:
+class Costs(Objective):
+    def __init__(
+        self, model: Ensemble, task: Task, plant: Plant, limits: Limits, sampler: ScenarioSampler
+    ) -> None:
         def tensor(values: np.ndarray) -> Tensor:
-            return torch.tensor(values.clip(-FAR, FAR), dtype=torch.float32, device=device)
+            return model.dynamics.change.new_tensor(values.clip(-FAR, FAR))
 
+        self.model, self.task, self.pace, self.sampler = model, task, plant.pace, sampler
+        self.forfeit, self.picker = (
+            tensor(np.array(0.0)),
+            tensor(np.eye(len(plant.spans))[:, task.tracked]),
+        )
         self.limited = bool(np.isfinite(limits.aims).any())
         self.tolerated, self.aims = tensor(limits.tolerated), tensor(limits.aims[:, task.tracked])
         self.covered = tensor(plant.covered + np.outer([-LEEWAY, LEEWAY], plant.widths))
@@ -48,16 +59,52 @@ class Costs:
         self.move_weights = tensor(task.move_weights)
         self.move = min(MOVE * plant.pace, DEAREST_MOVE)
         self.excess = EXCESS["set points" if task.tracked else "reward"]
+        self.seeks_reward, self.reward_weight = bool(task.reward) or not task.tracked, 1.0
+        if task.reward and task.tracked:
+            # A unit of reward is then worth a unit of error, both in the user's own units.
+            spans = (plant.spans * model.scaling.states.unit)[task.tracked]
+            self.reward_weight = task.reward.unit / float(spans.sum())
+
+    def __call__(self, rollout: Rollout, scenario: Scenario) -> tuple[PerStep, PerStep]:
+        """No rollout ends early. Where the model knows of an end, the chance of it is a cost."""
+        outside = self.sampler.unpack(scenario.exogenous)
+        seen = self.task.layout.split(rollout.observations)[0]
+        states = seen[1:] - outside.noise
+        cost = self.of_actions(rollout) + self.of_states(states)
+        if self.task.tracked:
+            cost = cost + self.of_errors(states @ self.picker, outside.targets)
+        if self.model.terminates:
+            cost = cost + self.model.outcomes.end_chance(states)
+        if self.seeks_reward:
+            # Nothing is earned by going further than the data does.
+            states = torch.cat([seen[:1], states]).clamp(*self.covered)
+            cost = cost - self.reward_weight * self._reward(states, rollout.actions, outside)
+        return -cost, torch.ones_like(cost)
+
+    def _reward(self, states: States, actions: Tensor, outside: Exogenous) -> PerStep:
+        """The reward, less the members' disagreement about the states that earn it."""
+        # The last actions would pay their full price for effects that the rollout cuts off, and
+        # the policy would learn to spend too little. Their price counts as far as they are seen.
+        left = torch.arange(len(actions) - 1.0, -1, -1, device=actions.device)[:, None, None]
+        actions = torch.lerp(actions.detach(), actions, 1 - (-left / self.pace).exp())
+        if self.task.reward:
+            reward = self.task.reward(states[:-1], actions, outside.disturbances)
+        else:
+            learned = self.model.rewards(states, actions, outside.disturbances)
+            reward = self.model.outcomes.bounded(learned)
+        by_member = states[1:].unflatten(1, (self.model.architecture.members, -1))
+        apart = (by_member - by_member.mean(1, keepdim=True)).flatten(1, 2)
+        return reward - DISAGREEMENT * apart.square().mean(-1, keepdim=True)
 
     def of_errors(
         self, now: Float[Tensor, "time row tracked"], targets: Float[Tensor, "time row tracked"]
-    ) -> Column:
+    ) -> PerStep:
         errors = (now - targets.clamp(*self.aims)) / self.spans
         sizes, offsets = _size(errors, FINE_ERROR), _size(_calm_end(errors), FINE_ERROR)
         costs = _tamed(sizes) + _tamed(sizes, NEAR) / 2 + OFFSET * _tamed(offsets, NEAR / 3)
         return _total(costs * self.error_weights)
 
-    def of_states(self, states: States) -> Column:
+    def of_states(self, states: States) -> PerStep:
         cost = STRAY * _total(_tamed(_beyond(states, self.covered) / self.widths))
         if not self.limited:
             return cost
@@ -65,7 +112,7 @@ class Costs:
         over = _tamed(_beyond(states, self.tolerated) / self.widths)
         return cost + TRESPASS * _total((over.square().mean(0, keepdim=True) + 1e-10).sqrt())
 
-    def of_actions(self, rollout: Rollout) -> Column:
+    def of_actions(self, rollout: Rollout) -> PerStep:
         # A little of what the bounds cut off counts too, or flapping between them has no gradient.
         actions = torch.lerp(rollout.actions, rollout.outputs, 0.1)
         moves = (actions - torch.cat([actions[:1], actions[:-1]])) / self.ranges
@@ -76,11 +123,11 @@ class Costs:
 
 
 def _calm_end(values: Float[Tensor, "time row _"]) -> Float[Tensor, "row _"]:
-    """The mean over the last sixth of a rollout, in which no exogenous has anything happen."""
+    """The mean over the last sixth of a rollout, in which no scenario has anything happen."""
     return values[-max(1, len(values) // 6) :].mean(0)
 
 
-def _total(costs: Float[Tensor, "time row _"]) -> Column:
+def _total(costs: Float[Tensor, "time row _"]) -> PerStep:
     return costs.sum(-1, keepdim=True)
 
 

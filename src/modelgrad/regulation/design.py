@@ -72,7 +72,7 @@ class Design:
         world, rows = self.world, 64 * self.world.model.architecture.members
         (scenario,) = world.scenarios(1, rows, self.horizon, Regulator.history, self.random)
         rollouts = (imagine(world, each, scenario, None) for each in regulators)
-        scores = torch.stack([world.score(rollout, scenario)[0].mean() for rollout in rollouts])
+        scores = torch.stack([world.objective(rollout, scenario)[0].mean() for rollout in rollouts])
         return regulators[int(scores.nan_to_num(-torch.inf).argmax())]
 
     def _blank(self, hidden: list[int]) -> Regulator:
@@ -103,7 +103,7 @@ class Design:
             high=plant.bounds[1],
             rate=np.maximum(rates - slack, rates / 2) * scaling.actions.gain,
             safe=scaling.actions.standardize(task.safe),
-            turn=np.hstack([turns, np.zeros(len(signals.disturbances)), turns[task.tracked]]),
+            turn=regulator.layout.spread(turns, np.zeros(len(signals.disturbances))),
             retention=np.eye(len(rates)) - idle / (2 * slowest),
             **guards._asdict(),
         )

@@ -34,7 +34,7 @@ class FeatureIndex:
         chain = np.arange(self.size - 2 * len(self.tracked)).reshape(1 + len(self.lags), -1)
         # In each of these, row 0 is the signal itself and the others are its gaps.
         self.states, self.disturbances, self.set_points, self.last = np.split(
-            chain, np.cumsum(regulator.observed), axis=1
+            chain, np.cumsum(regulator.layout.sizes), axis=1
         )
         self.error, self.fine_error = np.arange(chain.size, self.size).reshape(2, -1)
 

@@ -7,16 +7,15 @@ point that would break a limit is replaced by the nearest that does not.
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from modelgrad.compute.network import Network
-from modelgrad.controllers.heads import BoxHead, Column, Outputs
+from modelgrad.controllers.heads import BoxHead, Outputs, Scalar
 from modelgrad.controllers.policy import Action, Decision, Memory, Observation, Policy
-from modelgrad.data.scaling import Scale, Scaling
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.observation import ObservationLayout
+from modelgrad.data.signals import Signals
 
 Tracked = Float[Tensor, "row tracked"]
 Features = Float[Tensor, "row feature"]
@@ -34,7 +33,7 @@ class PlainHead(BoxHead):
     def forward(self, outputs: Outputs, noise: Action | None = None) -> Action:
         return outputs if noise is None else outputs + self.SPREAD * noise
 
-    def log_probability(self, outputs: Outputs, noise: Action) -> Column:
+    def log_probability(self, outputs: Outputs, noise: Action) -> Scalar:
         return -((self(outputs, noise).detach() - outputs) / self.SPREAD).square().sum(-1, True) / 2
 
 
@@ -92,17 +91,12 @@ class Regulator(Policy):
         limits: int = 0,
     ) -> None:
         super().__init__()
-        self.shape = {
-            "track": track,
-            "bounds": bounds,
-            "lags": lags,
-            "hidden": hidden,
-            "limits": limits,
-        }
+        self.shape = {"track": track, "bounds": bounds, "lags": lags, "hidden": hidden}
+        self.shape["limits"] = limits
         states, actions, tracked = len(signals.states), len(signals.actions), len(track)
-        self.tracked = [signals.states.index(name) for name in track]
-        self.observed = [states, len(signals.disturbances), tracked]
-        self.signal_size, self.wraps = sum(self.observed) + actions, bool(signals.angles)
+        self.layout = ObservationLayout(signals, track)
+        self.tracked = self.layout.tracked
+        self.signal_size, self.wraps = len(self.layout.names) + actions, bool(signals.angles)
         self.parts = [1, actions, actions, len(lags) * self.signal_size]
         self.memory_size, self.head = sum(self.parts), PlainHead(actions)
 
@@ -117,7 +111,7 @@ class Regulator(Policy):
             "safe": torch.zeros(actions),
             "lowest": torch.full((tracked,), -10.0),
             "highest": torch.full((tracked,), 10.0),
-            "turn": torch.zeros(sum(self.observed)),
+            "turn": torch.zeros(len(self.layout.names)),
             "side": torch.zeros(states, limits),
             "edge": torch.zeros(limits),
             "slope": torch.zeros(limits, tracked, 1),
@@ -131,14 +125,6 @@ class Regulator(Policy):
         speeds = (1 / torch.tensor(lags).float()).repeat_interleave(self.signal_size)
         self.register_buffer("speeds", speeds, persistent=False)
         self.register_buffer("picker", torch.eye(states)[:, self.tracked], persistent=False)
-
-    def input_names(self, signals: Signals) -> tuple[str, ...]:
-        set_points = (f"{name} set point" for name in self.shape["track"])
-        return (*signals.states, *signals.disturbances, *set_points)
-
-    def input_scale(self, scaling: Scaling) -> Scale:
-        parts = zip(vars(scaling.states).values(), vars(scaling.disturbances).values(), strict=True)
-        return Scale(*(np.hstack([state, other, state[self.tracked]]) for state, other in parts))
 
     def safe_action(self) -> Float[Tensor, " action"]:
         return self.safe
@@ -177,7 +163,7 @@ class Regulator(Policy):
             observation = observation + self.turn * (
                 (observation < -half).float() - (observation > half).float()
             )
-        states, disturbances, set_points = observation.split(self.observed, -1)
+        states, disturbances, set_points = self.layout.split(observation)
         error = aims = set_points
         if self.tracked:
             now = states @ self.picker

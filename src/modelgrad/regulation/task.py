@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from modelgrad.controllers.reward import Reward
-from modelgrad.envs.spaces import action_bounds, choice_sizes
+from modelgrad.data.observation import ObservationLayout
 from modelgrad.errors import InputError, suggest
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.settings import ControlSettings
@@ -24,7 +24,7 @@ LONGEST_SETTLE = 1000
 class Task:
     """In the user's units. A missing limit or rate is infinite."""
 
-    tracked: list[int]
+    layout: ObservationLayout
     bounds: Float[np.ndarray, "2 action"]
     rates: Float[np.ndarray, " action"]
     safe: Float[np.ndarray, " action"]
@@ -37,13 +37,17 @@ class Task:
     # What was assumed, as sentences for the user.
     notes: list[str]
 
+    @property
+    def tracked(self) -> list[int]:
+        return self.layout.tracked
+
 
 def read_task(model: Ensemble, settings: ControlSettings) -> Task:
     signals = model.signals
-    if signals.interface and choice_sizes(signals.interface.action_space):
+    if signals.one_hot("actions"):
         raise InputError(
             "track, bounds, rates, limits, settle, weights and safe need continuous actions, and "
-            f"this model's are {signals.interface.action_space}. Use reward alone."
+            f"this model's are {signals.action_space}. Use reward alone."
         )
     if settings.method == "mpc":
         raise InputError(
@@ -66,7 +70,7 @@ def read_task(model: Ensemble, settings: ControlSettings) -> Task:
     if settings.reward is not None:
         reward = Reward(settings.reward, model, smooth=settings.method == "gradient")
     return Task(
-        tracked=tracked,
+        layout=ObservationLayout(signals, track),
         bounds=bounds,
         rates=_positive("rates", settings.rates, signals.actions, np.inf),
         safe=_safe(settings.safe, signals.actions, bounds),
@@ -111,15 +115,15 @@ def _tracked(model: Ensemble, track: Any) -> list[int]:
 
 
 def _bounds(model: Ensemble, given: Any) -> tuple[Float[np.ndarray, "2 action"], list[str]]:
-    names, interface = model.signals.actions, model.signals.interface
+    names, declared = model.signals.actions, np.isfinite(model.signals.action_bounds).all(0)
     logged = usual_range(model.data.actions[model.data.step_rows])
-    known = action_bounds(interface.action_space) if interface else logged
-    bounds, guessed, notes = known.copy(), np.full(len(names), not interface), []
+    known = np.where(declared, model.signals.action_bounds, logged)
+    bounds, guessed, notes = known.copy(), ~declared, []
     for label, index, pair in _entries("bounds", given, names):
         low, high = bounds[:, index] = _range(label, pair, known[:, index])
         guessed[index] &= any(end is None for end in pair)
         least, most = known[:, index]
-        if interface and not least <= low < high <= most:
+        if declared[index] and not least <= low < high <= most:
             raise InputError(f"{label} must lie within the action space, {least:g} to {most:g}.")
         if max(least - low, high - most) > (most - least) / 2:
             notes.append(

@@ -76,5 +76,5 @@ class LinearTuner:
     @torch.no_grad()
     def _rewards(self, *parts: Tensor) -> list[Float[Tensor, " candidate"]]:
         scenario = Scenario(*parts)
-        rewards = self.world.score(imagine(self.world, self.crowd, scenario, None), scenario)[0]
+        rewards = self.world.objective(imagine(self.world, self.crowd, scenario, None), scenario)[0]
         return [rewards.mean(0).view(self.members, CANDIDATES, -1).mean((0, 2))]

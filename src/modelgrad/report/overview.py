@@ -5,6 +5,7 @@ from typing import Any
 
 from modelgrad.analysis.diagnosis import diagnose
 from modelgrad.analysis.evidence import Evidence
+from modelgrad.data.signals import ROLES
 from modelgrad.report.content import Badge, Cell, Listing, Section
 from modelgrad.wording import count, number
 
@@ -54,7 +55,7 @@ def notes(run: Evidence) -> Section | None:
 
 def settings(run: Evidence) -> Section:
     signals = run.data.signals
-    columns = {role: getattr(signals, role) for role in ("states", "actions", "disturbances")}
+    columns = {role: getattr(signals, role) for role in ROLES}
     rows = [(role.capitalize(), _listed(names)) for role, names in columns.items() if names]
     if signals.interface and signals.interface.kwargs:
         rows.append(("Environment", _assignments(signals.interface.kwargs)))

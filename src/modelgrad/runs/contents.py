@@ -16,7 +16,8 @@ from modelgrad import storage
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import ROLES, Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.ensemble import Ensemble
@@ -146,7 +147,7 @@ def _is_json(value: Any) -> bool:
 def _check_columns(data: Trajectories) -> None:
     signals = data.signals
     for named in (signals, Signals.of(signals.interface) if signals.interface else signals):
-        for role in ("states", "actions", "disturbances"):
+        for role in ROLES:
             names, held = getattr(named, role), getattr(data, role).shape[1]
             if len(names) != held:
                 raise ValueError(f"it describes {len(names)} {role}, and the data has {held}")

@@ -13,9 +13,10 @@ from modelgrad import storage
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.data.journal import Journal
 from modelgrad.data.scaling import Scale, Scaling
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.envs.interface import Environment
-from modelgrad.envs.spaces import action_bounds, space_to_json
+from modelgrad.envs.spaces import space_to_json
 from modelgrad.errors import InputError
 from modelgrad.results import ControlResult, Result
 from modelgrad.runs.folder import RunFolder
@@ -164,9 +165,8 @@ class _NewJournal(Journal):
 def _untrained(data: Trajectories, settings: TrainSettings) -> ControlResult:
     """What a folder holds until the first round ends. It only ever gives the safe action."""
     signals = data.signals
-    assert signals.interface
     policy = NetworkPolicy(signals, torch.Generator(), hidden=[])
     states, nothing, rewards = (Scale(*np.zeros((2, n))) for n in (len(signals.states), 0, 1))
-    actions = Scale.between(*action_bounds(signals.interface.action_space))
+    actions = Scale.between(*signals.action_bounds)
     scaling = Scaling(states, actions, nothing, rewards)
     return ControlResult(policy, scaling, data, None, None, vars(settings), trained=False)

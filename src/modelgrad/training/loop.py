@@ -11,7 +11,7 @@ from modelgrad.agent import Agent
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.data.collecting import Collector
 from modelgrad.data.journal import Journal
-from modelgrad.data.trajectories import Signals
+from modelgrad.data.signals import Signals
 from modelgrad.envs.interface import Environment, opened
 from modelgrad.errors import InputError, import_extra
 from modelgrad.models.selection import FEWEST_STEPS, default_width

@@ -7,10 +7,10 @@ from modelgrad.agent import Agent
 from modelgrad.analysis.forecast import compare_stretches
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.acting import PolicyActor
-from modelgrad.controllers.curiosity import CuriousWorld, nothing_found
-from modelgrad.controllers.methods import gradient_for, new_critic, new_policy
+from modelgrad.controllers.methods import gradient_for, new_critic, new_policy, shaped_return
+from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
-from modelgrad.controllers.shaping import GuidedWorld
+from modelgrad.controllers.shaping import Curiosity, nothing_found
 from modelgrad.controllers.world import World
 from modelgrad.data.collecting import Actor, Collector
 from modelgrad.data.exploration import RandomActor
@@ -50,7 +50,7 @@ class ModelRounds:
         self, collector: Collector, settings: TrainSettings, random: Random, earlier: Agent | None
     ) -> None:
         self.collector, self.settings, self.random = collector, settings, random
-        self._at_random = RandomActor(collector.envs[0].action_space, random.numpy, True)
+        self._at_random = RandomActor(collector.journal.signals, random.numpy, True)
         self._latest, self._next_check, self._curious_turn = earlier, FIRST_CHECK, False
         if earlier and earlier.model:
             self._adopt(Fitter(earlier.model.ensemble.snapshot(), random, earlier.model.metrics))
@@ -92,10 +92,8 @@ class ModelRounds:
         return self._latest
 
     def _adopt(self, fitter: Fitter) -> None:
-        self.fitter = fitter
-        self.actor_critic = ActorCritic(
-            GuidedWorld(fitter.model, fitter.replay), self.settings, self.random
-        )
+        self.fitter, world = fitter, World(fitter.model, fitter.replay, shaped_return(fitter.model))
+        self.actor_critic = ActorCritic(world, self.settings, self.random)
         self._curious: ActorCritic | None = None
 
     def _actor(self, exploring: bool) -> Actor:
@@ -108,7 +106,8 @@ class ModelRounds:
         policy = agent.controller
         if exploring:
             if self._curious is None:
-                world = CuriousWorld(fitter.model, fitter.replay)
+                curiosity = Return(fitter.model, shaping=[Curiosity(fitter.model.dynamics)])
+                world = World(fitter.model, fitter.replay, curiosity)
                 self._curious = ActorCritic(world, self.settings, self.random)
             policy = self._curious.learn(fitter, POLICY_UPDATES)
         actor = PolicyActor(policy, agent.scaling, 1, self.random.numpy, bold=True)

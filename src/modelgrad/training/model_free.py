@@ -41,7 +41,7 @@ class DirectRounds:
         if self.scaling:
             self._improve(self.scaling, steps_left)
         else:
-            actor = RandomActor(self.collector.envs[0].action_space, self.random.numpy, False)
+            actor = RandomActor(self.collector.journal.signals, self.random.numpy, False)
             self.collector.run(actor, min(steps_left, FIRST_STEPS), FIRST_EPISODES)
         self.collector.running.clear()
         self.data = data = self.collector.journal.data()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from modelgrad.data.signals import ROLES
 from modelgrad.errors import InputError, suggest
 
 Name = str | int
@@ -14,12 +15,11 @@ Columns = Name | Sequence[Name] | Mapping[str, Name]
 
 # The column in which a table that `write` made describes itself.
 DESCRIPTION = "modelgrad"
-SIGNAL_ROLES = ("states", "actions", "disturbances")
 # A spreadsheet runs a cell that starts like this, unless an apostrophe stands before it.
 FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 
 
-class Column(NamedTuple):
+class NamedColumn(NamedTuple):
     short: str
     # What to ask for to find this column in another log.
     name: Name
@@ -48,7 +48,7 @@ class Header:
     def holds(self, name: Name) -> bool:
         return bool(self.named(name)) or is_position(name)
 
-    def column(self, short: str | None, name: Name) -> Column:
+    def column(self, short: str | None, name: Name) -> NamedColumn:
         positions = self.named(name)
         if len(positions) > 1:
             raise InputError(
@@ -56,7 +56,7 @@ class Header:
                 f"Give the position of the one you mean: {' or '.join(map(str, positions))}."
             )
         if positions:
-            return Column(short or str(name).strip(), name, positions[0])
+            return NamedColumn(short or str(name).strip(), name, positions[0])
         if not is_position(name):
             advice = suggest(str(name), filter(None, self.names))
             raise InputError(
@@ -65,7 +65,7 @@ class Header:
         position = int(name)
         if not 0 <= position < len(self.names):
             raise InputError(f"{self.source} has no column at position {position}. {self}")
-        return Column(short or self.names[position] or f"column{position}", position, position)
+        return NamedColumn(short or self.names[position] or f"column{position}", position, position)
 
     def title(self, position: int) -> str:
         """How a message refers to a column."""
@@ -105,14 +105,14 @@ class Request:
             all(map(header.holds, names)) and not all(map(is_position, names))
         )
 
-    def find(self, header: Header) -> dict[str, list[Column]]:
+    def find(self, header: Header) -> dict[str, list[NamedColumn]]:
         found = {
             role: [header.column(*pair) for pair in self.names(header, role)] for role in self.roles
         }
         for role, columns in found.items():
-            if role not in SIGNAL_ROLES and len(columns) > 1:
+            if role not in ROLES and len(columns) > 1:
                 raise InputError(f"{role} takes one column, not {len(columns)}.")
-        signals = [column for role in SIGNAL_ROLES for column in found[role]]
+        signals = [column for role in ROLES for column in found[role]]
         for index, column in enumerate(signals):
             if any(column.position == other.position for other in signals[:index]):
                 raise InputError(

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from modelgrad.data.signals import Signals
 from modelgrad.data.tables.limits import check_shape
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.envs.interface import Interface
 from modelgrad.envs.spaces import check_spaces, flatten_actions, flatten_observations
 from modelgrad.errors import InputError, import_extra

@@ -12,9 +12,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from modelgrad.data.signals import ROLES, Signals
 from modelgrad.data.tables.angles import Angles, declared_periods, infer_period
 from modelgrad.data.tables.clock import TIME_UNITS, seconds
-from modelgrad.data.tables.columns import SIGNAL_ROLES, Column, Columns, Name, Request
+from modelgrad.data.tables.columns import Columns, Name, NamedColumn, Request
 from modelgrad.data.tables.description import described, own_column, signal_names
 from modelgrad.data.tables.formats import open_table
 from modelgrad.data.tables.grid import put_on_grid
@@ -22,12 +23,12 @@ from modelgrad.data.tables.log import Log, mend, order_stamps, sample_time
 from modelgrad.data.tables.minari_sets import is_minari, read_minari
 from modelgrad.data.tables.numerals import numbers, texts
 from modelgrad.data.tables.table import Table
-from modelgrad.data.trajectories import Signals, Trajectories
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError, suggest
 from modelgrad.storage import PathLike
 
 Source = PathLike | pd.DataFrame
-Found = Mapping[str, Sequence[Column]]
+Found = Mapping[str, Sequence[NamedColumn]]
 
 
 def read(
@@ -114,11 +115,9 @@ def _load(source: Any, request: Request, time_unit: str) -> tuple[Log, Signals]:
             f"with states= and actions= (--states and --actions). {table.header}"
         )
     found = request.find(table.header)
-    names: dict[str, Any] = {
-        role: tuple(each.short for each in found[role]) for role in SIGNAL_ROLES
-    }
+    names: dict[str, Any] = {role: tuple(each.short for each in found[role]) for role in ROLES}
     signals = Signals(**names, reading=_arguments(found, time_unit))
-    if saved and all(getattr(saved, role) == names[role] for role in SIGNAL_ROLES):
+    if saved and all(getattr(saved, role) == names[role] for role in ROLES):
         signals = saved
     log = _log(table, found, time_unit)
     order_stamps(log)
@@ -131,11 +130,11 @@ def _load(source: Any, request: Request, time_unit: str) -> tuple[Log, Signals]:
 
 def _with_saved_columns(request: Request, saved: Signals, table: Table) -> Request:
     """What to read from a table that `write` made: its own columns, unless others are named."""
-    own: dict[str, Any] = {role: [(n, n) for n in getattr(saved, role)] for role in SIGNAL_ROLES}
+    own: dict[str, Any] = {role: [(n, n) for n in getattr(saved, role)] for role in ROLES}
     for role in ("reward", "episode", "terminated"):
         name = own_column(role, saved)
         own[role] = [(role, name)] if table.header.named(name) else []
-    asked = [short for role in SIGNAL_ROLES for short, _ in request.roles[role]]
+    asked = [short for role in ROLES for short, _ in request.roles[role]]
     if asked == signal_names(saved) and all(table.header.named(str(name)) for name in asked):
         # These are the arguments of the log that the table was written from.
         return Request({"time": [], **own})
@@ -148,7 +147,7 @@ def _with_saved_columns(request: Request, saved: Signals, table: Table) -> Reque
 
 def _arguments(found: Found, time_unit: str) -> dict[str, Any]:
     return {
-        **{role: {each.short: each.name for each in found[role]} for role in SIGNAL_ROLES},
+        **{role: {each.short: each.name for each in found[role]} for role in ROLES},
         **{role: each.name for role in ("reward", "time", "episode") for each in found[role]},
         "time_unit": time_unit,
     }
@@ -165,7 +164,7 @@ def _log(table: Table, found: Found, time_unit: str) -> Log:
     row_numbers = table.columns[next(iter(used))].index.to_numpy()
     if (rows := len(row_numbers)) < 2:
         raise InputError(f"{header.source} has too few rows of data: {rows}. It takes 2 or more.")
-    roles = [(role, each) for role in (*SIGNAL_ROLES, "reward") for each in found[role]]
+    roles = [(role, each) for role in (*ROLES, "reward") for each in found[role]]
     values = np.empty((len(roles), rows))
     for column, (_, each) in zip(values, roles, strict=True):
         column[:] = numbers(table, each.position)
@@ -221,7 +220,7 @@ def _periods(angles: Angles, signals: Signals, logs: Sequence[Log]) -> dict[str,
 
 
 def _trajectories(log: Log, signals: Signals, is_one_of_many: bool) -> Trajectories:
-    sizes = np.cumsum([len(getattr(signals, role)) for role in SIGNAL_ROLES])
+    sizes = np.cumsum([len(getattr(signals, role)) for role in ROLES])
     states, actions, disturbances, rewards = (
         np.ascontiguousarray(part.T) for part in np.split(log.values, sizes)
     )
