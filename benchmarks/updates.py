@@ -17,7 +17,7 @@ from modelgrad.compute.capture import Captured
 from modelgrad.compute.network import Network
 from modelgrad.compute.runtime import Random, learning
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.gradient import TESTS, Gradient, Recipe
+from modelgrad.controllers.gradient import Gradient, Hyperparameters
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.world import World
@@ -28,6 +28,7 @@ from modelgrad.models.dynamics import Architecture
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.feedforward import FeedForward
 from modelgrad.models.fitting import Fitter
+from modelgrad.recipe import RECIPE
 
 # States, actions, members, hidden layers of the model, width, steps and rows.
 SIZES = {"small": (3, 1, 4, 2, 64, 16, 32), "wide": (17, 6, 8, 3, 256, 5, 256)}
@@ -48,10 +49,17 @@ def learners(size: str, device: str) -> dict[str, Callable[[int], None]]:
     policy = NetworkPolicy(signals, random.weights, [width, width])
     critic = Critic(random.weights, states, width, 0.99)
     gradient = Gradient(
-        World(model, fitter.replay, Return(model)), policy, critic, Recipe(horizon, rows), random
+        World(model, fitter.replay, Return(model)),
+        policy,
+        critic,
+        Hyperparameters(horizon, rows, 3e-3, 0.02),
+        random,
     )
     # A round of the policy ends with a few more updates, which only measure.
-    return {"model": fitter.learn, "policy": lambda count: gradient.learn(count - 2 * TESTS)}
+    return {
+        "model": fitter.learn,
+        "policy": lambda count: gradient.learn(count - 2 * RECIPE.policy.tests),
+    }
 
 
 def milliseconds(learn: Callable[[int], None], updates: int, threads: int = 1) -> float:

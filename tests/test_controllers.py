@@ -14,7 +14,7 @@ from modelgrad.compute.optimizer import Adam
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers import cem
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.gradient import Gradient, Recipe
+from modelgrad.controllers.gradient import Gradient, Hyperparameters
 from modelgrad.controllers.heads import BoxHead, ChoiceHead
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy
@@ -175,5 +175,5 @@ def test_a_diverging_policy_is_rolled_back(data):
     agent = mg.control(mg.fit(data, updates=500), critic=False, updates=100)
     before = agent.policy.network.weights[0].clone()
     world = World(agent.model.ensemble, agent.model.ensemble.replay(), Return(agent.model.ensemble))
-    Gradient(world, agent.policy, None, Recipe(50, rate=1e3, explore=False), Random(0)).learn(40)
+    Gradient(world, agent.policy, None, Hyperparameters(50, 32, 1e3, None), Random(0)).learn(40)
     assert torch.equal(agent.policy.network.weights[0], before)

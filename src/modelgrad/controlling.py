@@ -10,13 +10,7 @@ from modelgrad.agent import Agent
 from modelgrad.analysis import closed_loop
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.methods import (
-    UPDATES,
-    new_critic,
-    new_learner,
-    new_policy,
-    shaped_return,
-)
+from modelgrad.controllers.methods import new_critic, new_learner, new_policy, shaped_return
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.reward import Reward
@@ -25,6 +19,7 @@ from modelgrad.errors import InputError
 from modelgrad.model import Model
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.progress import progress
+from modelgrad.recipe import RECIPE
 from modelgrad.regulation.design import Design
 from modelgrad.results import Metrics
 from modelgrad.settings import ControlSettings
@@ -72,7 +67,7 @@ def _learn_network(
     policy = new_policy(model.signals, settings, width, model.architecture.history, random)
     policy.change.copy_(model.dynamics.change)
     critic = new_critic(world, settings, random)
-    updates = settings.updates or UPDATES[settings.method]
+    updates = settings.updates or RECIPE.policy.updates[settings.method]
     with _recording(updates, metrics) as record:
         new_learner(world, policy, critic, settings, random).learn(updates, record)
     return policy, critic

@@ -12,6 +12,7 @@ from modelgrad.controllers.policy import Policy
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.recipe import RECIPE
 
 Metrics = list[dict[str, Any]]
 
@@ -22,6 +23,7 @@ class FitResult:
     # The settings that made it, and its errors as fitting went on.
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: Metrics = field(default_factory=list)
+    recipe: dict[str, Any] = field(default_factory=RECIPE.to_json)
     # The folder that it was loaded from or trained in, to which it may be saved unasked.
     home: Path | None = None
 
@@ -51,6 +53,7 @@ class ControlResult:
     metrics: Metrics = field(default_factory=list)
     # False for a run that was stopped before its first round of learning ended.
     trained: bool = True
+    recipe: dict[str, Any] = field(default_factory=RECIPE.to_json)
     home: Path | None = None
 
     @property

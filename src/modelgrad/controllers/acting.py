@@ -11,9 +11,7 @@ from modelgrad.compute.capture import Captured
 from modelgrad.controllers.policy import Policy
 from modelgrad.data.replay import Window
 from modelgrad.data.scaling import Scaling
-
-# The deviation of bold noise, and how much of it carries over a step.
-BOLDNESS, PERSISTENCE = 1.6, 0.8
+from modelgrad.recipe import RECIPE
 
 
 class PolicyActor:
@@ -33,9 +31,9 @@ class PolicyActor:
     ) -> None:
         self.policy, self.acted = policy, scaling.actions
         self.observed = policy.layout.scale(scaling)
-        self.random, self.persistence = random, PERSISTENCE if bold else 0.0
+        self.random, self.persistence = random, RECIPE.exploring.persistence if bold else 0.0
         # Discrete draws are exact only for noise of deviation 1.
-        deviation = BOLDNESS if bold and not policy.head.discrete else 1.0
+        deviation = RECIPE.exploring.boldness if bold and not policy.head.discrete else 1.0
         self._fresh = deviation * (1 - self.persistence**2) ** 0.5
         self.episodes = np.full(rows, -1)
         sizes = len(self.observed.unit), policy.memory_size, policy.head.size

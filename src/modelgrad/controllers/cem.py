@@ -13,18 +13,14 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import total_reward
 from modelgrad.controllers.world import Scenario, World, imagine
-
-ELITE_SHARE = 0.2
-POPULATION = 48
-# Spread added at each refit, without which the search narrows before it has found anything.
-FIRST_SPREAD, EXTRA_SPREAD = 0.5, 0.15
+from modelgrad.recipe import RECIPE
 
 
 def refit(
     draws: Float[Tensor, "draw size"], scores: Float[Tensor, " draw"]
 ) -> tuple[Float[Tensor, " size"], Float[Tensor, " size"]]:
     """The mean and the variance of the best draws. A NaN score ranks last."""
-    elite = draws[ranking(scores)[: max(2, round(ELITE_SHARE * len(draws)))]]
+    elite = draws[ranking(scores)[: max(2, round(RECIPE.search.elite * len(draws)))]]
     mean = elite.mean(0)
     return mean, (elite - mean).square().mean(0)
 
@@ -42,19 +38,19 @@ class WeightSearch:
         self.policy, self.random, self.copies = policy, random, copies
         self.crowd = copy.deepcopy(policy).requires_grad_(False)
         for weight in self.crowd.parameters():
-            weight.data = weight.repeat(copies * POPULATION, 1, 1)
+            weight.data = weight.repeat(copies * RECIPE.search.population, 1, 1)
         self.mean = parameters_to_vector(policy.parameters()).detach()
-        self.variance = torch.full_like(self.mean, FIRST_SPREAD**2)
+        self.variance = torch.full_like(self.mean, RECIPE.search.first_spread**2)
 
     def draw(self) -> None:
-        noise = self.random.normal(POPULATION, len(self.mean))
+        noise = self.random.normal(RECIPE.search.population, len(self.mean))
         self.draws = self.mean + self.variance.sqrt() * noise
         _assign(self.crowd, self.draws.repeat(self.copies, 1))
 
     def tell(self, scores: Float[Tensor, " candidate"], left: float) -> None:
         """Refit to the last draw's scores. `left` is the share of the search still to come."""
         self.mean, variance = refit(self.draws, scores)
-        self.variance = variance + left * EXTRA_SPREAD**2
+        self.variance = variance + left * RECIPE.search.extra_spread**2
         _assign(self.policy, self.mean[None])
 
 
@@ -90,10 +86,13 @@ class ImaginedCem:
     def _scores(self, *parts: Float[Tensor, "time row _"]) -> list[Float[Tensor, " candidate"]]:
         shared = (part.unflatten(1, (self.members, 1, self.STARTS)) for part in parts)
         scenario = Scenario(
-            *(each.expand(-1, -1, POPULATION, -1, -1).flatten(1, 3) for each in shared)
+            *(
+                each.expand(-1, -1, RECIPE.search.population, -1, -1).flatten(1, 3)
+                for each in shared
+            )
         )
         rollout = imagine(self.world, self.search.crowd, scenario, None)
         returns = total_reward(
             *self.world.objective(rollout, scenario), self.world.objective.forfeit
         )
-        return [returns.view(self.members, POPULATION, self.STARTS).mean((0, 2))]
+        return [returns.view(self.members, RECIPE.search.population, self.STARTS).mean((0, 2))]

@@ -10,12 +10,7 @@ from torch import Tensor, nn
 from modelgrad.compute.network import Network
 from modelgrad.compute.optimizer import Adam
 from modelgrad.models.outcomes import PerStep
-
-# How far the slow copy moves toward the learning one in each update.
-FOLLOW = 0.1
-# A typical value, as a share of what a typical reward earned for ever is worth.
-UNIT = 0.3
-REACH = 3.0
+from modelgrad.recipe import RECIPE
 
 
 class Critic(nn.Module):
@@ -30,9 +25,11 @@ class Critic(nn.Module):
     ) -> None:
         super().__init__()
         self.shape: dict[str, Any] = {"inputs": inputs, "width": width, "discount": discount}
-        self.discount, self.unit = discount, UNIT / (1 - discount)
+        self.discount, self.unit = discount, RECIPE.policy.value_unit / (1 - discount)
         sizes = [inputs, width, width, 1]
-        self.network = Network(sizes, generator, linear_path=False, reach=REACH, scale=0.6)
+        self.network = Network(
+            sizes, generator, linear_path=False, reach=RECIPE.policy.reach, scale=0.6
+        )
         self.slow = copy.deepcopy(self.network).requires_grad_(False)
         self.register_buffer("extremes", torch.zeros(2))
 
@@ -61,5 +58,5 @@ class Critic(nn.Module):
         optimizer.descend(loss, rate)
         with torch.no_grad():
             for slow, quick in zip(self.slow.parameters(), self.network.parameters(), strict=True):
-                slow.lerp_(quick, FOLLOW)
+                slow.lerp_(quick, RECIPE.policy.polyak)
             return loss / ((weights * (targets - targets.mean()).square()).mean() + 1e-8)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,30 +18,17 @@ from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import lambda_returns, rewards_to_go, survival, total_reward
 from modelgrad.controllers.world import Rollout, Scenario, World, imagine
 from modelgrad.models.outcomes import PerStep
+from modelgrad.recipe import RECIPE
 
-TRACE = 0.95
-# The critic's rate, as a multiple of the policy's.
-CRITIC_HASTE = 5.0
-# After a round, the old and the new policy play the same few batches. The round is undone if the
-# new one's return is lower by more than this many typical rewards, and by more than chance.
-TESTS, SETBACK = 4, 0.25
-# The slope through a discrete action is only a guess, so this share of the gradient comes from the
-# score function, which is noisy but right. Through discrete states, all of it does.
-SCORE_SHARE = 0.2
-# Brings a usual gradient under the norm at which Adam clips.
-GENTLE = 1 / 8
 UPDATES_PER_POINT = 20
 
 
-@dataclass(frozen=True)
-class Recipe:
-    horizon: int = 16
-    rows: int = 32
-    rate: float = 3e-3
-    # The weight of the head's entropy, in typical rewards.
-    entropy: float = 0.022
-    # Whether the policy acts at random in imagination.
-    explore: bool = True
+class Hyperparameters(NamedTuple):
+    horizon: int
+    rows: int
+    rate: float
+    # The weight of the head's entropy. With None, the policy does not act at random in imagination.
+    entropy: float | None
 
 
 class Gradient:
@@ -49,9 +36,14 @@ class Gradient:
     Without one it maximises the plain sum of rewards."""
 
     def __init__(
-        self, world: World, policy: Policy, critic: Critic | None, recipe: Recipe, random: Random
+        self,
+        world: World,
+        policy: Policy,
+        critic: Critic | None,
+        hyper: Hyperparameters,
+        random: Random,
     ) -> None:
-        self.world, self.recipe, self.random = world, recipe, random
+        self.world, self.hyper, self.random = world, hyper, random
         self.policy, self.critic = policy.to(random.device), critic and critic.to(random.device)
         self._optimizer = Adam(policy.parameters())
         self._critic_optimizer = Adam(critic.network.parameters()) if critic else None
@@ -63,8 +55,8 @@ class Gradient:
         """One round with a falling rate. If it made the policy worse, it is undone."""
         update = self._updates.setdefault(self.world.form, Captured(self._ascend))
         before, done = self._optimizer.weights.clone(), 0
-        batches = self._batches(updates + TESTS)
-        rates = schedule(self.recipe.rate, updates, self.random.device)
+        batches = self._batches(updates + RECIPE.policy.tests)
+        rates = schedule(self.hyper.rate, updates, self.random.device)
         with frozen(self.world.model):
             for stage in rates.split(UPDATES_PER_POINT):
                 totals = torch.zeros(3, device=self.random.device)
@@ -83,8 +75,8 @@ class Gradient:
         self.critic_error = critic_error if self.critic and math.isfinite(critic_error) else None
 
     def _batches(self, count: int) -> Iterator[tuple[Tensor, ...]]:
-        horizon, members = self.recipe.horizon, self.world.model.architecture.members
-        rows = math.ceil(self.recipe.rows / members) * members
+        horizon, members = self.hyper.horizon, self.world.model.architecture.members
+        rows = math.ceil(self.hyper.rows / members) * members
         for scenario in self.world.scenarios(
             count, rows, horizon, self.policy.history, self.random
         ):
@@ -99,7 +91,7 @@ class Gradient:
             self._optimizer.weights.copy_(weights)
             returns.append([update(*each, after.new_zeros(()))[0][0].item() for each in tests])
         gains = np.diff(np.nan_to_num(returns, nan=-1e30), axis=0)
-        if gains.mean() < -max(SETBACK, gains.std()):
+        if gains.mean() < -max(RECIPE.policy.setback, gains.std()):
             self._optimizer.restore(before)
 
     def _ascend(
@@ -111,7 +103,9 @@ class Gradient:
     ) -> tuple[Float[Tensor, "3"], PerStep]:
         """One update. Gives the mean return and reward with the critic's error, and each reward."""
         world, critic, scenario = self.world, self.critic, Scenario(past, exogenous)
-        rollout = imagine(world, self.policy, scenario, noise if self.recipe.explore else None)
+        rollout = imagine(
+            world, self.policy, scenario, None if self.hyper.entropy is None else noise
+        )
         rewards, continues = world.objective(rollout, scenario)
         reached = survival(continues.detach())
         paid = torch.lerp(world.objective.forfeit, rewards, reached)
@@ -123,13 +117,17 @@ class Gradient:
 
         values, carries = critic(rollout.carries[1:]), rollout.carries[:-1].detach()
         earned, discounts = world.objective.discounted(rewards, continues, critic.discount)
-        returns = lambda_returns(earned, discounts, values, TRACE)
+        returns = lambda_returns(earned, discounts, values, RECIPE.policy.trace)
         objective = self._explored(
             returns[0], lambda: returns - critic(carries), rollout, noise, reached
         )
-        self._optimizer.descend(-GENTLE * objective, rate)
+        self._optimizer.descend(-RECIPE.policy.loss_scale * objective, rate)
         error = critic.learn(
-            self._critic_optimizer, carries, returns.detach(), reached, CRITIC_HASTE * rate
+            self._critic_optimizer,
+            carries,
+            returns.detach(),
+            reached,
+            RECIPE.policy.critic_rate * rate,
         )
         return torch.stack([returns[0].mean(), paid.mean(), error]), rewards
 
@@ -143,15 +141,15 @@ class Gradient:
     ) -> Float[Tensor, ""]:
         """The mean return, with the terms that acting at random brings."""
         head, objective = self.policy.head, returns.mean()
-        if not self.recipe.explore:
+        if self.hyper.entropy is None:
             return objective
         if head.discrete:
             chosen = head.log_probability(rollout.outputs, noise)
             scored = (reached * advantages().detach() * chosen).sum(0).mean()
-            share = 1.0 if self.world.model.signals.one_hot("states") else SCORE_SHARE
+            share = 1.0 if self.world.model.signals.one_hot("states") else RECIPE.policy.score_share
             objective = (1 - share) * objective + share * scored
         entropy = (reached * head.entropy(rollout.outputs)).sum(0).mean()
-        return objective + self.recipe.entropy * entropy
+        return objective + self.hyper.entropy * entropy
 
 
 def _advantages(rewards: PerStep) -> PerStep:

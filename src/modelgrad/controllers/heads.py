@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from modelgrad.compute.choices import Choices
 from modelgrad.data.signals import Signals
+from modelgrad.recipe import RECIPE
 
 Outputs = Float[Tensor, "*batch output"]
 Action = Float[Tensor, "*batch action"]
@@ -20,7 +21,7 @@ Scalar = Float[Tensor, "*batch 1"]
 class BoxHead(nn.Module):
     """A Gaussian squashed by tanh. The outputs are its mean and, through a sigmoid, its spread."""
 
-    NARROWEST, WIDEST = math.log(0.08), math.log(1.0)
+    NARROWEST, WIDEST = map(math.log, RECIPE.policy.spread)
     discrete = False
 
     def __init__(self, size: int) -> None:
@@ -45,7 +46,9 @@ class BoxHead(nn.Module):
         The price turns steep where tanh saturates, since from there no other gradient leads back.
         """
         mean, log_spread = self._gaussian(outputs)
-        flattened = 0.05 * mean.square() + 5 * (mean.abs() - 1.75).relu().square()
+        flattened = (
+            0.05 * mean.square() + 5 * (mean.abs() - RECIPE.policy.saturation).relu().square()
+        )
         return (log_spread - flattened).sum(-1, True)
 
     def _gaussian(self, outputs: Outputs) -> tuple[Action, Action]:

@@ -6,7 +6,7 @@ from typing import Protocol
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.cem import ImaginedCem
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.gradient import Gradient, Recipe
+from modelgrad.controllers.gradient import Gradient, Hyperparameters
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy, Policy
 from modelgrad.controllers.reinforce import ImaginedReinforce
@@ -15,16 +15,10 @@ from modelgrad.controllers.world import World
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.recipe import RECIPE
 from modelgrad.settings import MethodSettings
 
-# A task that needs wider networks than this has a model that holds for fewer steps, so its rollouts
-# are shorter, and its critic looks further ahead.
-NARROW = 64
-DISCOUNT, FAR_DISCOUNT = 0.98, 0.995
-LONGEST_EPISODE = 200
-# Without the model's gradient, only a small network can be searched in reasonable time.
-SMALL_LAYERS = {"cem": [8], "reinforce": [32]}
-UPDATES = {"gradient": 1500, "mpc": 1000, "cem": 100, "reinforce": 1000}
+SMALL_LAYERS = {method: [size] for method, size in RECIPE.policy.small_layer.items()}
 
 
 class Learner(Protocol):
@@ -39,7 +33,7 @@ def new_policy(
 
 
 def shaped_return(model: Ensemble) -> Return:
-    return Return(model, shaping=[GoalPull(model.dynamics, DISCOUNT), Hazard()])
+    return Return(model, shaping=[GoalPull(model.dynamics, RECIPE.policy.discount[0]), Hazard()])
 
 
 def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic | None:
@@ -47,7 +41,7 @@ def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic
         return None
     width = settings.width or world.model.architecture.width
     return Critic(
-        random.weights, world.carry_size, width, FAR_DISCOUNT if width > NARROW else DISCOUNT
+        random.weights, world.carry_size, width, RECIPE.policy.discount[width > RECIPE.model.width]
     )
 
 
@@ -65,19 +59,27 @@ def new_learner(
 def gradient_for(
     world: World, policy: Policy, critic: Critic | None, settings: MethodSettings, random: Random
 ) -> Gradient:
+    recipe = RECIPE.policy
     if critic is None:
-        recipe = Recipe(_whole_episodes(world, settings), explore=policy.head.discrete)
-        return Gradient(world, policy, None, recipe, random)
-    if critic.shape["width"] > NARROW:
-        recipe = Recipe(settings.horizon or 8, rows=critic.shape["width"] // 2, rate=2e-3)
+        entropy = recipe.entropy if policy.head.discrete else None
+        hyper = Hyperparameters(
+            _whole_episodes(world, settings), recipe.rows, recipe.learning_rate[0], entropy
+        )
     else:
-        recipe = Recipe(settings.horizon or Recipe.horizon)
-    return Gradient(world, policy, critic, recipe, random)
+        large = critic.shape["width"] > RECIPE.model.width
+        rows = critic.shape["width"] // 2 if large else recipe.rows
+        hyper = Hyperparameters(
+            settings.horizon or recipe.horizon[large],
+            rows,
+            recipe.learning_rate[large],
+            recipe.entropy,
+        )
+    return Gradient(world, policy, critic, hyper, random)
 
 
 def _whole_episodes(world: World, settings: MethodSettings) -> int:
     """Set the world up for rollouts that no critic closes, and return their length."""
-    world.from_starts = 0.5
+    world.from_starts = RECIPE.policy.from_starts[1]
     return settings.horizon or episode_length(world.model.data)
 
 
@@ -85,4 +87,4 @@ def episode_length(data: Trajectories) -> int:
     """The longest episode, or twice that if the task ended it: a good policy may last longer."""
     longest = data.lengths.argmax()
     steps = int(data.lengths[longest]) - 1
-    return min(2 * steps if data.terminated[longest] else steps, LONGEST_EPISODE)
+    return min(2 * steps if data.terminated[longest] else steps, RECIPE.policy.longest_episode)

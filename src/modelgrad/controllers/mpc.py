@@ -9,10 +9,7 @@ from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Action, Decision, Memory, Observation, Policy
 from modelgrad.controllers.returns import lambda_returns
 from modelgrad.controllers.world import Scenario, World, imagine
-
-CANDIDATES, ITERATIONS, HORIZON = 32, 3, 12
-# Of the first draws, in the units of a head's outputs.
-SPREAD = 0.7
+from modelgrad.recipe import RECIPE
 
 Plans = Float[Tensor, "candidate time output"]
 
@@ -50,13 +47,15 @@ class Planner(Policy):
         super().__init__()
         self.world, self.guide, self.critic, self.head = world, guide, critic, guide.head
         self.layout = guide.layout
-        self.horizon = horizon or (HORIZON if critic else 3 * HORIZON)
+        self.horizon = horizon or (
+            RECIPE.search.plan_horizon if critic else 3 * RECIPE.search.plan_horizon
+        )
         self.history = max(guide.history, world.model.architecture.history)
         self._playback, self._members = Playback(guide), world.model.architecture.members
         self._row_size = world.model.dynamics.state_size + self.head.size + 1
         self._parts = [self.horizon * self.head.outputs, self.history * self._row_size]
         self.memory_size = sum(self._parts)
-        shape = (ITERATIONS, CANDIDATES - 2, self.horizon, self.head.outputs)
+        shape = (RECIPE.search.iterations, RECIPE.search.plans - 2, self.horizon, self.head.outputs)
         self.register_buffer(
             "draws", torch.randn(shape, generator=torch.Generator().manual_seed(0))
         )
@@ -83,10 +82,14 @@ class Planner(Policy):
         # A packed row also has a reward, an end and a holder, which no start reads.
         past = torch.cat([rows[..., :-1], rows.new_zeros(len(rows), 1, 3), rows[..., -1:]], -1)
         guided = imagine(self.world, self.guide, self._scenario(past, 1), None).outputs.mean(1)
-        best, mean, spread = last_plan.view_as(guided), guided, torch.full_like(guided, SPREAD)
+        best, mean, spread = (
+            last_plan.view_as(guided),
+            guided,
+            torch.full_like(guided, RECIPE.search.plan_spread),
+        )
         for draws in self.draws:
             plans = torch.cat([mean[None], best[None], mean + spread * draws])
-            scores = self._scores(self._scenario(past, CANDIDATES), plans)
+            scores = self._scores(self._scenario(past, RECIPE.search.plans), plans)
             best = plans[ranking(scores)[:1]][0]
             mean, variance = (each.view_as(best) for each in refit(plans.flatten(1), scores))
             spread = variance.sqrt()

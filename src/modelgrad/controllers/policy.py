@@ -10,13 +10,11 @@ from modelgrad.compute.network import Network
 from modelgrad.controllers.heads import Head, head_for
 from modelgrad.data.observation import ObservationLayout
 from modelgrad.data.signals import Signals
+from modelgrad.recipe import RECIPE
 
 Observation = Float[Tensor, "row observation"]
 Action = Float[Tensor, "row action"]
 Memory = Float[Tensor, "row memory"]
-
-# A state far outside the data reads as one this many deviations out, not as a call for full force.
-REACH = 3.0
 
 
 class Decision(NamedTuple):
@@ -83,7 +81,9 @@ class NetworkPolicy(Policy):
         self.memory_size = history and 1 + history * self.step_size
         inputs = self.states + history * self.step_size
         sizes = [inputs, *hidden, self.head.outputs]
-        self.network = Network(sizes, generator, linear_path=False, reach=REACH, scale=0.6)
+        self.network = Network(
+            sizes, generator, linear_path=False, reach=RECIPE.policy.reach, scale=0.6
+        )
         self.register_buffer("change", torch.ones(self.states))
 
     def forward(self, observation: Observation, memory: Memory, noise: Action | None) -> Decision:

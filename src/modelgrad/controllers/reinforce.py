@@ -12,10 +12,7 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import payments, rewards_to_go
 from modelgrad.controllers.world import Scenario, World, imagine
-
-RATE = 1e-2
-# Episodes that serve as each other's baseline.
-GROUP = 8
+from modelgrad.recipe import RECIPE
 
 Series = Float[Tensor, "time *group episode"]
 
@@ -49,11 +46,11 @@ class ImaginedReinforce:
         update, random = Captured(self._ascend), self.random
         rows = self.world.model.architecture.members * self.STARTS
         scenarios = self.world.scenarios(updates, rows, self.horizon, self.policy.history, random)
-        rates = schedule(RATE, updates, random.device)
+        rates = schedule(RECIPE.search.reinforce_rate, updates, random.device)
         for done, (scenario, rate) in enumerate(zip(scenarios, rates, strict=True), start=1):
-            noise = random.normal(self.horizon, rows * GROUP, self.policy.head.size)
+            noise = random.normal(self.horizon, rows * RECIPE.search.group, self.policy.head.size)
             (reward,) = update(
-                *(part.repeat_interleave(GROUP, 1) for part in scenario), noise, rate
+                *(part.repeat_interleave(RECIPE.search.group, 1) for part in scenario), noise, rate
             )
             show(done, imagined_reward=float(reward))
 
@@ -71,6 +68,8 @@ class ImaginedReinforce:
                 *self.world.objective(rollout, scenario), self.world.objective.forfeit
             )
         chosen = self.policy.head.log_probability(rollout.outputs, noise)
-        chosen, rewards = (each.view(self.horizon, -1, GROUP) for each in (chosen, rewards))
+        chosen, rewards = (
+            each.view(self.horizon, -1, RECIPE.search.group) for each in (chosen, rewards)
+        )
         self._optimizer.descend(-surrogate(chosen, rewards, self.baseline), rate)
         return [rewards.mean()]

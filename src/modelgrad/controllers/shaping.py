@@ -11,13 +11,7 @@ from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.dynamics import Dynamics
 from modelgrad.models.outcomes import PerStep
-
-# The added chance of an end in each step, at one deviation from the middle of the data.
-HAZARD = 0.006
-# Rewards this many deviations up are a goal, if all others lie within the second of each other.
-RARE, FLAT = 3.0, 0.3
-# The strength of the pull to a goal, and the variance assumed of a goal that was seen only once.
-PULL, GOAL_VARIANCE = 0.5, 0.1
+from modelgrad.recipe import RECIPE
 
 Scored = tuple[PerStep, PerStep]
 
@@ -42,12 +36,12 @@ class GoalPull(Shaping):
     def take(self, replay: Replay, forfeit: float) -> None:
         steps = replay.window(replay.step_rows, 0, 1)
         rewards, states = steps.rewards[0, :, 0], steps.states[1]
-        rare = rewards > RARE
-        self.active = bool(rare.any() and rewards[~rare].std() < FLAT)
+        rare = rewards > RECIPE.shaping.rare
+        self.active = bool(rare.any() and rewards[~rare].std() < RECIPE.shaping.flat)
         if self.active:
             self._goal.copy_(states[rare].mean(0))
             offsets = states[rare] - self._goal
-            prior = GOAL_VARIANCE * torch.eye(len(self._goal), device=states.device)
+            prior = RECIPE.shaping.goal_variance * torch.eye(len(self._goal), device=states.device)
             spread = (offsets.T @ offsets + prior) / (len(offsets) + 1)
             self._axes.copy_(torch.linalg.cholesky(spread).inverse().T)
             self._usual.copy_(self._remoteness(states).mean())
@@ -56,7 +50,7 @@ class GoalPull(Shaping):
         # The pull outlasts an end, or lingering near a goal would pay more than reaching it.
         lasting = 1 + (1 - continues) / (1 - self.discount)
         remoteness = self._remoteness(rollout.observations[1:]) - self._usual
-        return rewards - PULL * remoteness * lasting, continues
+        return rewards - RECIPE.shaping.pull * remoteness * lasting, continues
 
     def _remoteness(self, states: Float[Tensor, "*row state"]) -> Float[Tensor, "*row 1"]:
         return (1 + ((states - self._goal) @ self._axes).square().sum(-1, keepdim=True)).log()
@@ -68,12 +62,12 @@ class Hazard(Shaping):
     def take(self, replay: Replay, forfeit: float) -> None:
         steps = replay.window(replay.step_rows, 0, 0)
         going_on = steps.rewards[steps.ends == 0]
-        constant = len(going_on) > 0 and bool(going_on.max() - going_on.min() < FLAT)
-        self.active = constant and forfeit < 0 and bool(steps.rewards.max() < RARE)
+        constant = len(going_on) > 0 and bool(going_on.max() - going_on.min() < RECIPE.shaping.flat)
+        self.active = constant and forfeit < 0 and bool(steps.rewards.max() < RECIPE.shaping.rare)
 
     def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
         distance = rollout.observations[1:].square().mean(-1, keepdim=True)
-        return rewards, continues / (1 + HAZARD * distance)
+        return rewards, continues / (1 + RECIPE.shaping.hazard * distance)
 
 
 class Curiosity(Shaping):

@@ -14,12 +14,12 @@ from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import Carry
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import PerStep
+from modelgrad.recipe import RECIPE
 
 Inputs = Float[Tensor, "row exogenous"]
 
-# Imagined states are fenced in this share of their range beyond the data, where nothing is known
-# and a runaway's gradient would drown the rest of its batch.
-LEEWAY, FARTHEST_HIDDEN = 0.5, 100.0
+# Imagined carries are fenced in, or a runaway's gradient would drown the rest of its batch.
+FARTHEST_HIDDEN = 100.0
 
 
 class Scenario(NamedTuple):
@@ -70,8 +70,7 @@ class Objective:
 class World:
     """A model and an objective. Each row of a batch stays with one member of the ensemble."""
 
-    # The share of rollouts that start where an episode started.
-    from_starts = 0.1
+    from_starts = RECIPE.policy.from_starts[0]
 
     def __init__(self, model: Ensemble, replay: Replay, objective: Objective) -> None:
         self.model, self.objective, self.carry_size = model, objective, model.dynamics.carry_size
@@ -85,7 +84,7 @@ class World:
         low, high = self.model.scaling.states.standardize(np.stack([states.min(0), states.max(0)]))
         for fence, edge, side in ((self._lowest, low, -1), (self._highest, high, 1)):
             fence.fill_(side * FARTHEST_HIDDEN)
-            fence[: len(edge)] = torch.from_numpy(edge + side * LEEWAY * (high - low))
+            fence[: len(edge)] = torch.from_numpy(edge + side * RECIPE.policy.leeway * (high - low))
 
     @property
     def form(self) -> tuple:

@@ -4,10 +4,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from modelgrad.data.signals import Signals
-
-# Steps for which correlated noise holds its course. Each action draws its own from this range, time
-# and again, since how long a push must last to matter is not known beforehand.
-HOLD_RANGE = (1.0, 40.0)
+from modelgrad.recipe import RECIPE
 
 
 class RandomActor:
@@ -34,7 +31,7 @@ class RandomActor:
         self.draws[due] = self.random.random(due.sum())
         if self.correlated:
             # No hold outlasts a part of the episode so far, so that short episodes stay varied.
-            longest = np.clip(self.age / 4, *HOLD_RANGE)
+            longest = np.clip(self.age / 4, *RECIPE.exploring.hold)
             self.left[due] = longest ** self.random.random(due.sum())
             self.left -= 1
         if not len(self.sizes):

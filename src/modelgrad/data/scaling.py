@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from modelgrad.data.trajectories import Trajectories
+from modelgrad.recipe import RECIPE
 
 Columns = Float[np.ndarray, "*row column"]
 
@@ -43,7 +44,7 @@ class Scale:
         return values * self.unit + self.centre
 
     def resembles(self, other: Self) -> bool:
-        slack = 0.25 * np.minimum(self.unit, other.unit)
+        slack = RECIPE.model.rescale * np.minimum(self.unit, other.unit)
         moved = np.maximum(abs(self.centre - other.centre), abs(self.unit - other.unit))
         return bool(((moved <= slack) | (self.unit + other.unit == 0)).all())
 

@@ -17,7 +17,7 @@ from modelgrad.identification import structure
 from modelgrad.identification.levenberg_marquardt import Signs
 from modelgrad.identification.sensitivity import Cell
 from modelgrad.identification.subspace import Autoregression, first_guesses
-from modelgrad.identification.validation import BATCH, CrossValidation, Spans
+from modelgrad.identification.validation import CrossValidation, Spans
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.ensemble import Ensemble, holders
 from modelgrad.models.fitting import Fitter
@@ -25,16 +25,8 @@ from modelgrad.models.free_run import free_runs
 from modelgrad.models.recurrent import Recurrent, radians
 from modelgrad.models.responses import standard_responses, stated_signs
 from modelgrad.progress import progress
+from modelgrad.recipe import RECIPE
 from modelgrad.settings import FitSettings
-
-SHORTEST_HORIZON, LONGEST_HORIZON = 32, 2000
-SHORTEST_HISTORY, LONGEST_HISTORY = 10, 32
-# Free runs last this many of the slowest time constant, or of the time that an error takes to grow.
-DECAYS, GROWTHS = 4.0, 2.0
-# Hidden units for a short log, and for a long one.
-NARROW, WIDE = 12, 24
-# Adam's updates and their longest run, for the parts that Gauss-Newton steps do not fit.
-ADAM_UPDATES, ADAM_HORIZON = 1500, 32
 
 
 def identify(
@@ -53,11 +45,14 @@ def identify(
     )
     spans = _spans(data, families, observes)
     stretch = max(
-        min(data.steps // (2 * max(settings.members, 4)), 2 * spans.horizon, LONGEST_HORIZON), 1
+        min(data.steps // (2 * max(settings.members, 4)), 2 * spans.horizon, RECIPE.log.horizon[1]),
+        1,
     )
     replay = Replay(data, scaling, holders(len(data.states), settings.members, stretch))
     latents = [0] if settings.kind == "mlp" else range(0, 4 * size + 3, math.ceil(size / 2))
-    width = settings.width or max(NARROW if data.steps < BATCH else WIDE, 2 * size)
+    width = settings.width or max(
+        RECIPE.log.width[0] if data.steps < RECIPE.log.batch else RECIPE.log.width[1], 2 * size
+    )
     with progress("Fitting", 100, "% of the budget") as show:
         validation = CrossValidation(replay, spans, signs, settings.updates, random.numpy, show)
         chosen = structure.choose_cells(validation, families, latents, settings.members, width)
@@ -72,7 +67,7 @@ def identify(
         stretch=stretch,
         history=history,
         latent=latent,
-        horizon=min(spans.horizon, ADAM_HORIZON),
+        horizon=min(spans.horizon, RECIPE.log.adam_horizon),
         depth=1,
         delays=list(chosen.cell.delays),
         turning=turning,
@@ -84,7 +79,7 @@ def identify(
         metrics += _learn_outcomes(model, settings, random)
     if structure.room_for_units(chosen.cell) < width - chosen.cell.width:
         fitter = Fitter(model.snapshot(), random, metrics, batch=8, rate=2e-3)
-        if _adam_helps(fitter, model, settings.updates or ADAM_UPDATES, signs):
+        if _adam_helps(fitter, model, settings.updates or RECIPE.log.adam_updates, signs):
             return fitter.model, fitter.metrics
     return model, metrics
 
@@ -95,14 +90,14 @@ def _spans(
     """How far to look back and ahead, from the slowest or the most unstable pole."""
     poles = [guess.poles for guess in families[0]]
     radius = float(np.median([abs(each).max() for each in poles]))
-    integrators = max((abs(each - 1) * data.steps < DECAYS).sum() for each in poles)
+    integrators = max((abs(each - 1) * data.steps < RECIPE.log.decays).sum() for each in poles)
     delay, longest = max(families[-1][0].delays), int(data.lengths.max()) - 1
-    wanted = max(round(DECAYS / max(1 - radius, 1e-9)), SHORTEST_HORIZON) + delay
-    horizon = max(min(wanted, LONGEST_HORIZON, data.steps // 4, longest), 1)
+    wanted = max(round(RECIPE.log.decays / max(1 - radius, 1e-9)), RECIPE.log.horizon[0]) + delay
+    horizon = max(min(wanted, RECIPE.log.horizon[1], data.steps // 4, longest), 1)
     reach = min(4 * horizon, longest)
     if radius > 1:
-        reach = min(reach, max(round(GROWTHS / math.log(radius)), 4))
-    history = min(max(horizon // 4, SHORTEST_HISTORY), LONGEST_HISTORY, longest // 4)
+        reach = min(reach, max(round(RECIPE.log.growths / math.log(radius)), 4))
+    history = min(max(horizon // 4, RECIPE.log.history[0]), RECIPE.log.history[1], longest // 4)
     return Spans(
         history * observes, math.ceil(1.5 * delay), min(horizon, reach), reach, int(integrators)
     )
@@ -142,7 +137,7 @@ def _learn_outcomes(model: Ensemble, settings: FitSettings, random: Random) -> l
     plain = replace(model.architecture, history=0, latent=0, horizon=1, delays=())
     stand_in = Recurrent(model.signals, plain, random.weights)
     fitter = Fitter(Ensemble(model.data, stand_in, random.weights), random)
-    updates = settings.updates or 2 * ADAM_UPDATES
+    updates = settings.updates or 2 * RECIPE.log.adam_updates
     with progress("Fitting the reward", updates, "updates") as show:
         fitter.learn(updates, show)
     model.outcomes = fitter.model.outcomes.cpu()

@@ -10,16 +10,13 @@ from torch import Tensor
 
 from modelgrad.identification.sensitivity import Cell, Matrix
 from modelgrad.identification.shooting import Errors, Segments
+from modelgrad.recipe import RECIPE
 
 # The sign of the steady gain from an input to a state, by their places.
 Signs = Mapping[tuple[int, int], int]
 
-# An error beyond this many typical ones counts in proportion, not by its square.
-OUTLIER = 3.0
 # Errors this small, in standard units, are as good as none.
 EXACT = 1e-5
-# Refining ends when two steps in a row gain less than this share of the cost.
-STALLED = 1e-3
 # A gain of stated sign is pushed this far from 0, in standard units.
 LEAST_GAIN = 0.02
 
@@ -64,7 +61,7 @@ def refine(
         else:
             break
         cell, damping = moved, max(damping / 3, 1e-10)
-        stalls = stalls + 1 if after > (1 - STALLED) * before else 0
+        stalls = stalls + 1 if after > (1 - RECIPE.log.stalled) * before else 0
     return cell, taken
 
 
@@ -87,7 +84,9 @@ def _emphasis(errors: Errors, counted: Bool[np.ndarray, "run kept"]) -> Errors:
     squares = errors**2 * counted[..., None]
     counts = counted.sum(0).cumsum().clip(1)[:, None]
     typical = squares.sum(0).cumsum(0) / counts + EXACT**2
-    weights = counted[..., None] / np.maximum(typical, np.sqrt(squares * typical) / OUTLIER)
+    weights = counted[..., None] / np.maximum(
+        typical, np.sqrt(squares * typical) / RECIPE.log.outlier
+    )
     return np.sqrt(weights / (counts[-1] * errors.shape[2]))
 
 

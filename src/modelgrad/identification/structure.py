@@ -15,14 +15,9 @@ import numpy as np
 from modelgrad.identification.sensitivity import Cell
 from modelgrad.identification.subspace import Autoregression
 from modelgrad.identification.validation import MOST_WEIGHTS, Candidate, CrossValidation
+from modelgrad.recipe import RECIPE
 
-# In the logarithm of the error: what a larger cell must gain, and what a simpler form may lose.
-GAIN, AFFINE_CREDIT, INTEGRATOR_CREDIT, SETBACK = 0.03, 0.1, 0.7, 0.2
-# The first penalty on the hidden layer's squared weights, over the number of rows.
-PENALTY = 6.0
-STEPS = 15
-# The share of the budget by which each stage ends.
-LINEAR, NONLINEAR, PENALTIES, RESTARTS, POLISH = 0.15, 0.45, 0.55, 0.6, 0.85
+LINEAR, NONLINEAR, PENALTIES, RESTARTS, POLISH = RECIPE.log.stages
 
 Families = Sequence[Sequence[Autoregression]]
 
@@ -49,7 +44,7 @@ def choose_cells(
         nonlinear = _best_nonlinear(
             validation, orders, narrow, len(linear.cell.radians) + latents[-1]
         )
-        if nonlinear.score < linear.score - GAIN:
+        if nonlinear.score < linear.score - RECIPE.log.gain:
             return _polished(validation, _restarted(validation, nonlinear), members, width)
     return _polished(validation, linear, members, 0)
 
@@ -73,13 +68,15 @@ def _best(candidates: Iterable[Candidate]) -> Candidate:
 
 
 def _simplest(
-    candidates: Iterable[Candidate], charge: float = GAIN, affine: float = AFFINE_CREDIT
+    candidates: Iterable[Candidate],
+    charge: float = RECIPE.log.gain,
+    affine: float = RECIPE.log.affine_credit,
 ) -> Candidate:
     """The best, once size is charged for, and forms that carry over to new inputs are credited."""
 
     def charged(candidate: Candidate) -> float:
         cell = candidate.cell
-        credit = INTEGRATOR_CREDIT * (cell.reads == 0).sum() + affine * cell.is_affine
+        credit = RECIPE.log.integrator_credit * (cell.reads == 0).sum() + affine * cell.is_affine
         return candidate.score + charge * len(cell.reads) - credit
 
     return min(candidates, key=charged)
@@ -101,7 +98,9 @@ def _linear_orders(
             fitted = [_lengthened(validation, [start], 0.0, steps=6).cell for start in starts]
             cell = min(fitted, key=lambda each: validation.seen(0, each))
             rivals.append(
-                _with_best_delays(validation, validation.candidate([cell] * members, STEPS), LINEAR)
+                _with_best_delays(
+                    validation, validation.candidate([cell] * members, RECIPE.log.steps), LINEAR
+                )
             )
         orders.append(rivals)
         if _simplest(chain(*orders)) not in chain(*orders[-2:]) or validation.spent > LINEAR:
@@ -132,7 +131,7 @@ def _best_nonlinear(
                 )
         if leader and (core := len(leader.cell.stride) + 1) <= largest:
             cells = [_grown(validation, cell, core, 0.5) for cell in leader.cells]
-            candidates.append(validation.candidate(cells, STEPS, PENALTY))
+            candidates.append(validation.candidate(cells, RECIPE.log.steps, RECIPE.log.penalty))
         if _simplest(candidates) is leader and lean not in chain(*untried):
             break
     return _with_best_penalty(validation, _simplest(candidates))
@@ -150,11 +149,13 @@ def _with_hidden_layer(
         cells = [
             (c.affine() if affine else c).widened(width, validation.random) for c in start.cells
         ]
-        candidates.append(_lengthened(validation, cells, PENALTY))
+        candidates.append(_lengthened(validation, cells, RECIPE.log.penalty))
         if leader and _simplest([leader, candidates[0]]) is leader:
             break
     # An integrator adds up whatever error a new kind of input brings.
-    credit = AFFINE_CREDIT if start.cell.reads.all() else 2 * INTEGRATOR_CREDIT
+    credit = (
+        RECIPE.log.affine_credit if start.cell.reads.all() else 2 * RECIPE.log.integrator_credit
+    )
     return _with_best_delays(validation, _simplest(candidates, affine=credit), NONLINEAR)
 
 
@@ -164,7 +165,9 @@ def _starts(validation: CrossValidation, order: Sequence[Candidate]) -> list[Can
     rivals = [each for each in order if each.score < best.score + 0.2]
     rivals = [each for each in rivals if each.cell.delays != best.cell.delays]
     return list(
-        dict.fromkeys([_integrating(validation, best, slack=INTEGRATOR_CREDIT), best, *rivals])
+        dict.fromkeys(
+            [_integrating(validation, best, slack=RECIPE.log.integrator_credit), best, *rivals]
+        )
     )
 
 
@@ -208,7 +211,7 @@ def _with_best_delays(validation: CrossValidation, candidate: Candidate, until: 
     if cell.delays == given:
         return candidate
     cells = [cell, *(replace(each, delays=cell.delays) for each in candidate.cells[1:])]
-    return _best([candidate, validation.candidate(cells, STEPS, candidate.penalty)])
+    return _best([candidate, validation.candidate(cells, RECIPE.log.steps, candidate.penalty)])
 
 
 def _with_best_penalty(validation: CrossValidation, candidate: Candidate) -> Candidate:
@@ -216,11 +219,16 @@ def _with_best_penalty(validation: CrossValidation, candidate: Candidate) -> Can
 
     An integrator adds up the error of every needless bend, so smoothness may cost it more.
     """
-    candidates, slack = [candidate], GAIN if candidate.cell.reads.all() else INTEGRATOR_CREDIT / 2
+    candidates, slack = (
+        [candidate],
+        RECIPE.log.gain if candidate.cell.reads.all() else RECIPE.log.integrator_credit / 2,
+    )
     for factor in (1 / 5, 5):
         path = [candidate]
         while len(path) < 4 and validation.spent < PENALTIES:
-            path.append(validation.candidate(path[-1].cells, STEPS, path[-1].penalty * factor))
+            path.append(
+                validation.candidate(path[-1].cells, RECIPE.log.steps, path[-1].penalty * factor)
+            )
             if _best(path).score < min(each.score for each in path[-2:]) - slack:
                 break
         candidates += path
@@ -257,10 +265,14 @@ def _polished(
         before, segments = scores.mean(), validation.batch(candidate.cell.delays, size, horizon)
         for member, cell in enumerate(cells):
             fitted = validation.fit(
-                cell, member, segments, STEPS if validation.spent < 1 else 2, candidate.penalty
+                cell,
+                member,
+                segments,
+                RECIPE.log.steps if validation.spent < 1 else 2,
+                candidate.penalty,
             )
             # More rows and longer runs are the better guide, unless the fit has plainly gone wrong.
-            if (score := validation.seen(member, fitted)) < scores[member] + SETBACK:
+            if (score := validation.seen(member, fitted)) < scores[member] + RECIPE.log.setback:
                 cells[member], scores[member] = fitted, score
         candidate = validation.judged(list(cells), candidate.penalty)
         if validation.spent > 1 or (
@@ -271,7 +283,10 @@ def _polished(
 
 
 def _lengthened(
-    validation: CrossValidation, cells: Sequence[Cell], penalty: float, steps: int = STEPS
+    validation: CrossValidation,
+    cells: Sequence[Cell],
+    penalty: float,
+    steps: int = RECIPE.log.steps,
 ) -> Candidate:
     """Short runs first: they have fewer false minima."""
     for horizon in (validation.spans.horizon // 64, validation.spans.horizon // 8):

@@ -12,15 +12,10 @@ from modelgrad.data.replay import Replay
 from modelgrad.identification.sensitivity import HIDDEN_SPAN, Cell, Matrix
 from modelgrad.identification.shooting import arrivals
 from modelgrad.models.dynamics import ridge
+from modelgrad.recipe import RECIPE
 
 MOST_ROWS = 4000
-LONGEST_DELAY = 60
-# A dead time is tried if it raises twice the log-likelihood by more than this.
-EVIDENCE = 20
-# The hidden layer reads each column this far beyond its range in the log, as a share of that range.
-MARGIN = 0.25
-# The rows that each ARX model reads, if the log has enough rows and few enough columns.
-LAGS, MOST_REGRESSORS = (4, 10, 30), 200
+MOST_REGRESSORS = 200
 
 
 def regress(inputs: Matrix, targets: Matrix, strength: float = 1e-9) -> Matrix:
@@ -35,7 +30,7 @@ def with_one(inputs: Matrix) -> Matrix:
 
 def guess_delays(replay: Replay, lags: int) -> tuple[int, ...]:
     """For each input, the age at which three of its rows best complete an ARX model."""
-    longest = min(LONGEST_DELAY, int(replay.data.lengths.max()) // 6)
+    longest = min(RECIPE.log.longest_delay, int(replay.data.lengths.max()) // 6)
     window = replay.window(replay.spread_rows(longest + lags, MOST_ROWS), longest + lags, 1)
     states, inputs = window.states.double().cpu().numpy(), arrivals(window)[:, :-1]
     recent = states[-lags - 1 : -1].swapaxes(0, 1).reshape(len(inputs), -1)
@@ -54,7 +49,7 @@ def guess_delays(replay: Replay, lags: int) -> tuple[int, ...]:
             errors.append(2 * np.log(abs(misses).mean(0) + 1e-6).sum())  # glitches count little
         # A smooth input fits nearly as well at any delay, and then a lag is the likelier cause.
         surprise = len(target) * (np.array(errors) - min(errors))
-        delays[column] = int(np.argmin(errors)) if surprise[0] > EVIDENCE else 0
+        delays[column] = int(np.argmin(errors)) if surprise[0] > RECIPE.log.delay_evidence else 0
     return tuple(delays)
 
 
@@ -76,7 +71,9 @@ class Autoregression:
         rows = [states, np.sin(angles), np.cos(angles), arrivals(window, delays)]
         self.rows, self.size = np.concatenate(rows, -1), len(radians)
         low, high = self.rows.min((0, 1)), self.rows.max((0, 1))
-        self.span = np.stack([low - MARGIN * (high - low), high + MARGIN * (high - low)])
+        self.span = np.stack(
+            [low - RECIPE.log.margin * (high - low), high + RECIPE.log.margin * (high - low)]
+        )
         past, now = self.rows[:, 1:-1].reshape(len(states), -1), states[:, -1]
         # The pull to zero is slight beside one step's change, however finely the log is sampled.
         change = np.mean((now - states[:, -2]) ** 2)
@@ -140,5 +137,5 @@ def first_guesses(
     regressors = min(data.steps // 10, MOST_REGRESSORS)
     most = max(min(regressors // (len(radians) + inputs), int(data.lengths.max()) // 4), 1)
     choices = {(0,) * inputs, *([guess_delays(replay, min(10, most))] if with_delays else [])}
-    lengths = sorted({min(lags, most) for lags in LAGS})
+    lengths = sorted({min(lags, most) for lags in RECIPE.log.lags})
     return [[Autoregression(replay, radians, d, n) for n in lengths] for d in sorted(choices)]

@@ -12,17 +12,16 @@ from modelgrad.data.replay import Replay
 from modelgrad.identification.levenberg_marquardt import EXACT, Signs, refine
 from modelgrad.identification.sensitivity import Cell
 from modelgrad.identification.shooting import Errors, Segments
+from modelgrad.recipe import RECIPE
 
-# Steps of free run in a batch, and the fewest runs that they are split into.
-BATCH, FEWEST_RUNS = 6000, 12
+# The fewest runs that a batch is split into.
+FEWEST_RUNS = 12
 # A short log is covered by overlapping runs at most this many times.
 OVERLAP = 4
 FEWEST_SCORED = 32
 # A Gauss-Newton step costs the square of the weights for each error. Larger cells take none.
 MOST_WEIGHTS = 800
-# The arithmetic that one fit may use. It is counted, not timed, so that one seed gives one result.
-WORK = 1e12
-# The share of it that one cell may take on one batch.
+# The share of a fit's work that one cell may take on one batch.
 MOST_AT_ONCE = 0.05
 
 
@@ -54,7 +53,7 @@ class Candidate:
 
 
 class CrossValidation:
-    """Fits candidates within a budget: `updates` steps if given, and otherwise `WORK`."""
+    """Fits candidates within a budget: `updates` steps if given, or else the recipe's work."""
 
     def __init__(
         self,
@@ -70,31 +69,33 @@ class CrossValidation:
         # Each candidate that was the best so far, as a point of the training curves.
         self.metrics: list[dict] = []
         self._rows = replay.recalling_rows(spans.history + spans.delay)
-        scored = max(FEWEST_SCORED, 6 * min(BATCH, replay.data.steps) // spans.reach)
+        scored = max(FEWEST_SCORED, 6 * min(RECIPE.log.batch, replay.data.steps) // spans.reach)
         self._scored = replay.spread_rows(spans.history + spans.delay, scored)
         self._tests: dict[tuple, Segments] = {}
 
     @property
     def spent(self) -> float:
         """The share of the budget that is used."""
-        return self.steps / self._updates if self._updates else self._work / WORK
+        return self.steps / self._updates if self._updates else self._work / RECIPE.log.work
 
     @property
     def log_is_short(self) -> bool:
-        return self.replay.data.steps < BATCH
+        return self.replay.data.steps < RECIPE.log.batch
 
     def batch(
         self, delays: Sequence[int], size: int = 1, horizon: int | None = None, even: bool = False
     ) -> Segments:
         """Runs from rows all over the log: random ones, or with `even` always the same."""
         data, history, horizon = self.replay.data, self.spans.history, horizon or self.spans.horizon
-        runs = max(size * BATCH // (horizon + history // 2), FEWEST_RUNS * (1 + (size > 1)))
+        runs = max(
+            size * RECIPE.log.batch // (horizon + history // 2), FEWEST_RUNS * (1 + (size > 1))
+        )
         runs = min(runs, max(OVERLAP * data.steps // horizon, 2 * FEWEST_RUNS))
         places = (np.arange(runs) + (0.5 if even else self.random.random(runs))) / runs
         rows = self._rows[(places * len(self._rows)).astype(int)]
         if self.log_is_short:  # it cannot spare its first rows
             rows[0] = self.replay.step_rows[history // 4]
-        kept = math.ceil(min(size * BATCH / data.states.shape[1], 2 * data.steps) / runs)
+        kept = math.ceil(min(size * RECIPE.log.batch / data.states.shape[1], 2 * data.steps) / runs)
         return Segments.at(self.replay, rows, delays, history, horizon, kept)
 
     def fit(self, cell: Cell, member: int, segments: Segments, steps: int, penalty: float) -> Cell:
@@ -103,7 +104,7 @@ class CrossValidation:
             return cell
         moves = math.prod(segments.arrived.shape[:2]) * (weights * len(cell.stride) ** 2 + 2000)
         work = 2 * segments.real.size * weights**2 + weights**3 + 8 * moves
-        steps = min(steps, max(int(MOST_AT_ONCE * WORK / work), 2))
+        steps = min(steps, max(int(MOST_AT_ONCE * RECIPE.log.work / work), 2))
         counted, pull = (
             segments.valid & (segments.holder != member),
             penalty / self.replay.data.steps,

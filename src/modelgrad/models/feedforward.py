@@ -12,9 +12,7 @@ from modelgrad.data.signals import Signals
 from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State, ridge
 from modelgrad.models.gaussian import loss_and_error, mean_and_log_spread
 from modelgrad.models.invariants import Invariants
-
-# A one-hot state's chance below this is taken for the network's ripple, not for a possibility.
-RIPPLE = 0.02
+from modelgrad.recipe import RECIPE
 
 
 class FeedForward(Dynamics):
@@ -73,7 +71,7 @@ class FeedForward(Dynamics):
             change = torch.addcmul(mean, mean_and_log_spread(outputs.detach())[1].exp(), noise)
         state = self.invariants(torch.addcmul(carry, change, self.change), self.change)
         if self.choices:
-            chosen = chances = self.choices.normalize((mean - RIPPLE).clamp(min=1e-6))
+            chosen = chances = self.choices.normalize((mean - RECIPE.model.ripple).clamp(min=1e-6))
             if noise is not None:
                 chosen = self.choices.sample(chances.detach(), noise) + (mean - mean.detach())
             state = torch.lerp(chosen, state, self.numeric)

@@ -16,15 +16,9 @@ from modelgrad.data.replay import Window
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import PerStep
+from modelgrad.recipe import RECIPE
 
-# Rows for each member, and the rate for networks 64 wide. Wider ones take it more gently.
-BATCH, RATE = 32, 1e-2
-DECAY = 0.01
-# The share of a batch that comes from the newest steps, where the policy now goes.
-RECENT = 0.25
 UPDATES_PER_POINT = 100
-# A relative error of 1 is no better than a guess.
-RUNAWAY = 3.0
 
 
 class Fitter:
@@ -40,15 +34,18 @@ class Fitter:
     ) -> None:
         """A model that has been fitted before comes with its `metrics`."""
         self.model, self.random, self.metrics = model.to(random.device), random, list(metrics)
-        wideness = max(1, model.architecture.width // 64)
-        self.batch, self.rate = batch or BATCH, rate or RATE / wideness
+        wideness = max(1, model.architecture.width // RECIPE.model.width)
+        self.batch, self.rate = batch or RECIPE.model.batch, rate or RECIPE.model.rate / wideness
         self.updates = metrics[-1]["update"] if metrics else 0
         networks = {
             "state": model.dynamics,
             "reward": model.outcomes.reward_network,
             "end": model.outcomes.end_network,
         }
-        self._optimizers = {n: Adam(net.parameters(), decay=DECAY) for n, net in networks.items()}
+        self._optimizers = {
+            n: Adam(net.parameters(), decay=RECIPE.model.weight_decay)
+            for n, net in networks.items()
+        }
         members = torch.arange(model.architecture.members, device=random.device)
         self._member = members.repeat_interleave(self.batch)[:, None].float()
         self._parts: list[str] = []
@@ -87,13 +84,15 @@ class Fitter:
         assert first
         for part, weights in before.items():
             was, error = first[f"{part}_train"], last[f"{part}_train"]
-            if error is None or error > RUNAWAY * (1 + (was or 0)):
+            if error is None or error > RECIPE.model.runaway * (1 + (was or 0)):
                 self._optimizers[part].restore(weights)
 
     def _rows(self, updates: int, fresh: int) -> Int[np.ndarray, "update row"]:
         steps, random = self.replay.step_rows, self.random.numpy
         shape = (updates, len(self._member))
-        among = np.where(random.random(shape) < RECENT, fresh or len(steps), len(steps))
+        among = np.where(
+            random.random(shape) < RECIPE.model.recent, fresh or len(steps), len(steps)
+        )
         return steps[-1 - (random.random(shape) * among).astype(int)]
 
     def _descend(

@@ -3,15 +3,15 @@
 from jaxtyping import Float
 from torch import Tensor
 
-Values = Float[Tensor, "*row value"]
+from modelgrad.recipe import RECIPE
 
-# The range of the noise's logarithm, for values whose typical size is 1.
-QUIETEST, LOUDEST = -5.0, 2.0
+Values = Float[Tensor, "*row value"]
 
 
 def mean_and_log_spread(outputs: Float[Tensor, "*row 2*value"]) -> tuple[Values, Values]:
     mean, spread = outputs.chunk(2, -1)
-    return mean, QUIETEST + (LOUDEST - QUIETEST) * (spread + 0.5).sigmoid()
+    low, high = RECIPE.model.log_spread
+    return mean, low + (high - low) * (spread + 0.5).sigmoid()
 
 
 def loss_and_error(

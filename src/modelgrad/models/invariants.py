@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-# An equation is kept if the states lie this close to it, as a share of one step's typical change.
-CLOSENESS = 1e-3
+from modelgrad.recipe import RECIPE
+
 MOST_EQUATIONS, MOST_STATES, MOST_ROWS = 8, 32, 2000
 
 
@@ -45,7 +45,9 @@ class Invariants(nn.Module):
             torch.linalg.cholesky(values + ridge * values.trace() / len(first) + ridge)
         )
         ratios, vectors = torch.linalg.eigh(whiten @ steepness @ whiten.T)
-        kept = ratios.argsort(descending=True)[: min(slots, int((ratios > CLOSENESS**-2).sum()))]
+        kept = ratios.argsort(descending=True)[
+            : min(slots, int((ratios > RECIPE.model.invariant_miss**-2).sum()))
+        ]
         weights = (whiten.T @ vectors[:, kept] / ratios[kept].sqrt()).T
         forms = torch.einsum("et,tij->iej", weights, basis)
         forms[-1, :, -1] = -weights @ terms.mean(0)

@@ -9,13 +9,9 @@ from modelgrad.data.replay import Replay
 from modelgrad.data.signals import Signals
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.gaussian import loss_and_error
+from modelgrad.recipe import RECIPE
 
 PerStep = Float[Tensor, "time row 1"]
-
-# How far beyond the rewards seen a prediction may go, as a share of their distance from the median.
-HEADROOM = 0.25
-# The change of state is read faintly, so that it is used only if the reward depends on it.
-FAINT = 0.3
 
 
 class Outcomes(nn.Module):
@@ -39,7 +35,7 @@ class Outcomes(nn.Module):
     def calibrate(self, replay: Replay) -> None:
         rewards = replay.window(replay.step_rows, 0, 0).rewards
         for bound, seen in zip((self.lowest, self.highest), rewards.aminmax(), strict=True):
-            bound.copy_(seen + HEADROOM * (seen - rewards.median()))
+            bound.copy_(seen + RECIPE.model.reward_headroom * (seen - rewards.median()))
 
     def reward(self, *step: Float[Tensor, "time row _"]) -> PerStep:
         """From the state, the action, the disturbance and the relative change of state."""
@@ -67,4 +63,6 @@ class Outcomes(nn.Module):
         return -(torch.lerp(1 - chance, chance, ends) + 1e-6).log(), (chance - ends).square()
 
     def _reward_outputs(self, *step: Float[Tensor, "time row _"]) -> Float[Tensor, "time row 2"]:
-        return self.reward_network(torch.cat([*step[:-1], FAINT * step[-1]], -1))
+        return self.reward_network(
+            torch.cat([*step[:-1], RECIPE.model.change_weight * step[-1]], -1)
+        )

@@ -18,20 +18,18 @@ from modelgrad.models.fitting import Fitter
 from modelgrad.models.free_run import free_runs
 from modelgrad.models.recurrent import Recurrent
 from modelgrad.progress import progress
+from modelgrad.recipe import RECIPE
 from modelgrad.settings import FitSettings, ModelSettings
 
 FEWEST_STEPS = 20
-# History is tried if this share of some state's change goes unexplained, plus SCANT over the steps.
-UNEXPLAINED, SCANT = 0.02, 20.0
-# With plenty of data, history also polishes what is merely hard, such as contacts. That is not
-# worth a slower model and, in `train`, a policy that starts anew.
-PLENTY, UNEXPLAINED_IN_PLENTY = 3000, 0.15
 
 
 def fit_environment(data: Trajectories, settings: FitSettings, random: Random) -> Fitter:
     if settings.signs:
         raise InputError("signs is for logs from a rig. This data came from an environment.")
-    updates = settings.updates or min(3000 + data.steps // 2, 20_000)
+    updates = settings.updates or min(
+        RECIPE.model.updates[0] + data.steps // 2, RECIPE.model.updates[1]
+    )
 
     def fitted(kind: str) -> Fitter:
         fitter = new_fitter(data, kind, settings, random)
@@ -50,7 +48,12 @@ def fit_environment(data: Trajectories, settings: FitSettings, random: Random) -
 def default_width(signals: Signals) -> int:
     """64 units for every dozen quantities, up to 256."""
     repeated = sum(len(group) - 1 for group in signals.one_hot("states"))
-    return 64 * min(4, math.ceil((len(signals.states) - repeated + len(signals.actions)) / 12))
+    return RECIPE.model.width * min(
+        4,
+        math.ceil(
+            (len(signals.states) - repeated + len(signals.actions)) / RECIPE.model.quantities
+        ),
+    )
 
 
 def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: Random) -> Fitter:
@@ -58,8 +61,15 @@ def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: R
     states = len(data.signals.states)
     shapes: dict[str, dict[str, Any]] = {
         "mlp": {},
-        "rnn": {"history": 4, "latent": 8, "horizon": 6},
-        "open-loop": {"latent": states + 8, "horizon": min(int(data.lengths.max()) - 1, 50)},
+        "rnn": {
+            "history": RECIPE.model.history,
+            "latent": RECIPE.model.latent,
+            "horizon": RECIPE.model.horizon,
+        },
+        "open-loop": {
+            "latent": states + RECIPE.model.latent,
+            "horizon": min(int(data.lengths.max()) - 1, 50),
+        },
     }
     width = settings.width or default_width(data.signals)
     stretch = min(data.steps // 2, 25 if data.steps < 2000 else 50)
@@ -88,7 +98,11 @@ def history_helps(plain: Ensemble, recurrent: Ensemble) -> bool:
 
 def _too_much(plain: Ensemble) -> float:
     steps = plain.data.steps
-    return UNEXPLAINED + SCANT / steps if steps < PLENTY else UNEXPLAINED_IN_PLENTY
+    return (
+        RECIPE.model.unexplained + RECIPE.model.scant / steps
+        if steps < RECIPE.model.plenty
+        else RECIPE.model.unexplained_in_plenty
+    )
 
 
 def _unexplained(model: Ensemble) -> tuple[Float[np.ndarray, " state"], int]:

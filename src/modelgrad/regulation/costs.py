@@ -11,29 +11,11 @@ from torch import Tensor
 from modelgrad.controllers.world import Objective, Rollout, Scenario
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import PerStep
+from modelgrad.recipe import RECIPE
 from modelgrad.regulation.limits import Limits
 from modelgrad.regulation.plant import FAR, Plant
 from modelgrad.regulation.scenarios import Exogenous, ScenarioSampler
 from modelgrad.regulation.task import Task
-
-# For passing a limit, and for leaving the data, by a state's whole range.
-TRESPASS, STRAY = 35.0, 2.0
-# How far past the data a state may go for nothing, as a share of its range.
-LEEWAY = 0.15
-# Errors under this share of a span count extra, so that small steps are not ignored.
-NEAR = 0.03
-# For the mean error over the calm end of a rollout.
-OFFSET = 0.3
-# For moving an action across its range: for each row of the rig's pace, and at most.
-MOVE, DEAREST_MOVE = 0.001, 0.04
-# For moves in the calm end of a rollout, beyond this share of the range in each step.
-CHATTER, CALM_MOVE = 0.3, 0.015
-# For wanting an action beyond its bound. No other gradient reaches it there to call it back.
-EXCESS = {"set points": 0.002, "reward": 0.05}
-# Below these shares of a span and a range, an error and a move cost their square.
-FINE_ERROR, FINE_MOVE = 0.0005, 0.005
-# The cost of the members' variance about the states that a reward-seeking policy leads to.
-DISAGREEMENT = 1.0
 
 States = Float[Tensor, "time row state"]
 
@@ -52,13 +34,15 @@ class Costs(Objective):
         )
         self.limited = bool(np.isfinite(limits.aims).any())
         self.tolerated, self.aims = tensor(limits.tolerated), tensor(limits.aims[:, task.tracked])
-        self.covered = tensor(plant.covered + np.outer([-LEEWAY, LEEWAY], plant.widths))
+        self.covered = tensor(
+            plant.covered + np.outer([-RECIPE.cost.leeway, RECIPE.cost.leeway], plant.widths)
+        )
         self.widths, self.spans = tensor(plant.widths), tensor(plant.spans[task.tracked])
         self.bounds, self.ranges = tensor(plant.bounds), tensor(plant.ranges)
         self.error_weights = tensor(task.error_weights / max(1, len(task.tracked)))
         self.move_weights = tensor(task.move_weights)
-        self.move = min(MOVE * plant.pace, DEAREST_MOVE)
-        self.excess = EXCESS["set points" if task.tracked else "reward"]
+        self.move = min(RECIPE.cost.move * plant.pace, RECIPE.cost.dearest_move)
+        self.excess = RECIPE.cost.excess[bool(task.tracked)]
         self.seeks_reward, self.reward_weight = bool(task.reward) or not task.tracked, 1.0
         if task.reward and task.tracked:
             # A unit of reward is then worth a unit of error, both in the user's own units.
@@ -94,32 +78,43 @@ class Costs(Objective):
             reward = self.model.outcomes.bounded(learned)
         by_member = states[1:].unflatten(1, (self.model.architecture.members, -1))
         apart = (by_member - by_member.mean(1, keepdim=True)).flatten(1, 2)
-        return reward - DISAGREEMENT * apart.square().mean(-1, keepdim=True)
+        return reward - RECIPE.cost.disagreement * apart.square().mean(-1, keepdim=True)
 
     def of_errors(
         self, now: Float[Tensor, "time row tracked"], targets: Float[Tensor, "time row tracked"]
     ) -> PerStep:
         errors = (now - targets.clamp(*self.aims)) / self.spans
-        sizes, offsets = _size(errors, FINE_ERROR), _size(_calm_end(errors), FINE_ERROR)
-        costs = _tamed(sizes) + _tamed(sizes, NEAR) / 2 + OFFSET * _tamed(offsets, NEAR / 3)
+        sizes, offsets = (
+            _size(errors, RECIPE.cost.fine_error),
+            _size(_calm_end(errors), RECIPE.cost.fine_error),
+        )
+        costs = (
+            _tamed(sizes)
+            + _tamed(sizes, RECIPE.cost.near) / 2
+            + RECIPE.cost.offset * _tamed(offsets, RECIPE.cost.near / 3)
+        )
         return _total(costs * self.error_weights)
 
     def of_states(self, states: States) -> PerStep:
-        cost = STRAY * _total(_tamed(_beyond(states, self.covered) / self.widths))
+        cost = RECIPE.cost.stray * _total(_tamed(_beyond(states, self.covered) / self.widths))
         if not self.limited:
             return cost
         # By the root mean square, since a brief trespass is nearly as bad as a long one.
         over = _tamed(_beyond(states, self.tolerated) / self.widths)
-        return cost + TRESPASS * _total((over.square().mean(0, keepdim=True) + 1e-10).sqrt())
+        return cost + RECIPE.cost.trespass * _total(
+            (over.square().mean(0, keepdim=True) + 1e-10).sqrt()
+        )
 
     def of_actions(self, rollout: Rollout) -> PerStep:
         # A little of what the bounds cut off counts too, or flapping between them has no gradient.
         actions = torch.lerp(rollout.actions, rollout.outputs, 0.1)
         moves = (actions - torch.cat([actions[:1], actions[:-1]])) / self.ranges
-        sizes = _tamed(_size(moves, FINE_MOVE)) * self.move_weights
-        chatter = (_calm_end(sizes) - CALM_MOVE).relu()
+        sizes = _tamed(_size(moves, RECIPE.cost.fine_move)) * self.move_weights
+        chatter = (_calm_end(sizes) - RECIPE.cost.calm_move).relu()
         excess = _tamed(_beyond(rollout.outputs, self.bounds) / self.ranges)
-        return (self.move * sizes + CHATTER * chatter + self.excess * excess).mean(-1, keepdim=True)
+        return (self.move * sizes + RECIPE.cost.chatter * chatter + self.excess * excess).mean(
+            -1, keepdim=True
+        )
 
 
 def _calm_end(values: Float[Tensor, "time row _"]) -> Float[Tensor, "row _"]:

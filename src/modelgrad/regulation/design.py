@@ -9,10 +9,11 @@ import torch
 from jaxtyping import Float
 
 from modelgrad.compute.runtime import Random
-from modelgrad.controllers.gradient import Gradient, Recipe
+from modelgrad.controllers.gradient import Gradient, Hyperparameters
 from modelgrad.controllers.methods import SMALL_LAYERS, Learner, new_learner
 from modelgrad.controllers.world import imagine
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.recipe import RECIPE
 from modelgrad.regulation.linear import Chain, FeatureIndex, Gains, linear_quadratic, logged_chain
 from modelgrad.regulation.plant import Plant, characterize
 from modelgrad.regulation.regulator import Regulator
@@ -20,15 +21,6 @@ from modelgrad.regulation.task import read_task
 from modelgrad.regulation.tuning import LinearTuner, install
 from modelgrad.regulation.world import RigWorld
 from modelgrad.settings import ControlSettings
-
-WIDTH, ROWS, RATE = 32, 48, 1e-2
-# A rollout lasts this many times the rig's pace, within these numbers of rows.
-PACES, SHORTEST, LONGEST = 5, 60, 300
-# A method's updates times the horizon, which keeps its running time about the same on any rig.
-STEPS = {"gradient": 150_000, "cem": 6_000, "reinforce": 60_000}
-# What an output of 1 does to an action, as a share of its range. Without the model's gradient,
-# steps in the weights are large or noisy, and must not undo the linear start.
-AUTHORITY = {"gradient": 0.5, "cem": 0.05, "reinforce": 0.05}
 
 
 class Design:
@@ -38,9 +30,16 @@ class Design:
         self.world = RigWorld(model, replay, task, characterize(model, replay, task, random))
         # REINFORCE does not differentiate the memory, so it would misread a hand-over.
         self.world.sampler.hands_over = settings.method != "reinforce"
-        natural = min(max(PACES * self.world.plant.pace, SHORTEST), LONGEST)
-        self.horizon = settings.horizon or max(natural, 2 * min(round(task.settle or 0), LONGEST))
-        self.updates = settings.updates or STEPS[settings.method] // max(self.horizon, SHORTEST)
+        natural = min(
+            max(RECIPE.regulator.paces * self.world.plant.pace, RECIPE.regulator.horizon[0]),
+            RECIPE.regulator.horizon[1],
+        )
+        self.horizon = settings.horizon or max(
+            natural, 2 * min(round(task.settle or 0), RECIPE.regulator.horizon[1])
+        )
+        self.updates = settings.updates or RECIPE.regulator.steps[settings.method] // max(
+            self.horizon, RECIPE.regulator.horizon[0]
+        )
 
     def learn(self, show: Callable[..., None]) -> tuple[Regulator, Regulator | None]:
         """The regulator and, where states are tracked, the PID tuned on the same model."""
@@ -50,9 +49,11 @@ class Design:
         pid = tuner.tuned_pid() if world.task.tracked else places.zeros()
         start = tuner.best([pid, *linear_quadratic(chain, world.model, places, world.plant)])
 
-        blank = self._blank(SMALL_LAYERS.get(settings.method, [settings.width or WIDTH] * 2))
+        blank = self._blank(
+            SMALL_LAYERS.get(settings.method, [settings.width or RECIPE.regulator.width] * 2)
+        )
         sizes = _feature_sizes(places, world.plant, chain, pid)
-        authority = AUTHORITY[settings.method] * world.plant.ranges
+        authority = RECIPE.regulator.authority[settings.method] * world.plant.ranges
         _fill(blank, sensitivity=1 / sizes, authority=authority)
         learned = install(blank, [start])
         self._learner(learned).learn(self.updates, show)
@@ -62,8 +63,10 @@ class Design:
 
     def _learner(self, regulator: Regulator) -> Learner:
         if self.settings.method == "gradient":
-            recipe = Recipe(horizon=self.horizon, rows=ROWS, rate=RATE, explore=False)
-            return Gradient(self.world, regulator, None, recipe, self.random)
+            hyper = Hyperparameters(
+                self.horizon, RECIPE.regulator.rows, RECIPE.regulator.learning_rate, None
+            )
+            return Gradient(self.world, regulator, None, hyper, self.random)
         settings = replace(self.settings, horizon=self.horizon)
         return new_learner(self.world, regulator, None, settings, self.random)
 

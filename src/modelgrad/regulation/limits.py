@@ -6,11 +6,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from modelgrad.data.scaling import Scale
+from modelgrad.recipe import RECIPE
 from modelgrad.regulation.plant import Plant
 from modelgrad.regulation.task import Task
 
-# The share of a state's range, and the deviations of its noise, that are kept clear of a limit.
-MARGIN, MARGIN_NOISE = 0.02, 3.0
 # A limited state that follows the set points less than this is left to the network alone.
 LEAST_SLOPE = 0.2
 
@@ -32,7 +31,9 @@ class Limits:
     def __init__(self, task: Task, plant: Plant, scale: Scale) -> None:
         self.tracked, self.plant = task.tracked, plant
         limits = (task.limits - scale.centre) / np.where(scale.unit > 0, scale.unit, 1)
-        margins = MARGIN * plant.widths + MARGIN_NOISE * plant.noise
+        margins = (
+            RECIPE.regulator.margin * plant.widths + RECIPE.regulator.margin_noise * plant.noise
+        )
         inward = np.outer([1, -1], np.minimum(margins, (limits[1] - limits[0]) / 4))
         # The regulator aims a whole margin inside each limit, and pays from half a margin on.
         self.aims: Float[np.ndarray, "2 state"] = limits + inward

@@ -9,19 +9,9 @@ from torch import Tensor
 
 from modelgrad.controllers.world import Scenario
 from modelgrad.data.replay import Replay
+from modelgrad.recipe import RECIPE
 from modelgrad.regulation.plant import Plant
 from modelgrad.regulation.task import Task
-
-# The most that an action's gain is off by, as a factor.
-GAIN_ERROR = 1.35
-# The usual size of a load, as a share of an action's range.
-LOAD = 0.03
-# The shares of rollouts whose timing is off by up to a step either way, and a whole step late.
-MISTIMED, LATE = 0.7, 0.12
-# The shares that start in the midst of the log's motion, with a load, and with an empty memory.
-MOVING, BURDENED, FRESH = 0.05, 0.3, 0.3
-# The share in which nothing happens after the first step, so that slow tails are seen.
-QUIET = 0.25
 
 
 class Exogenous(NamedTuple):
@@ -71,20 +61,24 @@ class ScenarioSampler:
             return random.random((rows, 1)) < share
 
         points = random.choice(len(self.odds), rows, p=self.odds)
-        past = self._past(points, before, resting=~chance(MOVING) & plant.settles)
+        past = self._past(points, before, resting=~chance(RECIPE.regulator.moving) & plant.settles)
         now = self.replay.unpack(past.cpu()).states[-1].numpy()[:, self.task.tracked]
         ahead = self.replay.window(plant.rows[points], 0, horizon).disturbances.cpu().numpy()
 
-        when = 1 + horizon * (random.uniform(0.35, 0.6, (rows, 1)) + chance(QUIET))
+        when = 1 + horizon * (random.uniform(0.35, 0.6, (rows, 1)) + chance(RECIPE.regulator.quiet))
         later, by_load = np.arange(horizon + 1)[:, None, None] >= when, chance(0.5)
         first = self._set_points(now, random)
         set_points = np.where(later & ~by_load, self._set_points(first, random), first)
-        loaded = (later & by_load) ^ chance(BURDENED)
-        load = LOAD * plant.ranges * random.standard_normal(shape) * loaded[1:]
+        loaded = (later & by_load) ^ chance(RECIPE.regulator.burdened)
+        load = RECIPE.regulator.load * plant.ranges * random.standard_normal(shape) * loaded[1:]
 
         # The cosine favours the extremes, which are what can break a limit or a loop.
-        gain = GAIN_ERROR ** np.cos(np.pi * random.random(shape))
-        delay = np.where(chance(LATE), 1, random.uniform(-1, 1, (rows, 1)) * chance(MISTIMED))
+        gain = RECIPE.regulator.gain_error ** np.cos(np.pi * random.random(shape))
+        delay = np.where(
+            chance(RECIPE.regulator.late),
+            1,
+            random.uniform(-1, 1, (rows, 1)) * chance(RECIPE.regulator.mistimed),
+        )
         # A slow rig's dead time may be off by more than a step.
         lag = max(0, 0.1 * plant.pace - 1) * random.random(shape) * chance(0.5)
         exogenous = self._joined(
@@ -100,7 +94,7 @@ class ScenarioSampler:
             gain=gain,
             load=(1 - gain) * plant.off + load,
             early=(-delay).clip(0),
-            handed_over=~chance(FRESH) & self.hands_over,
+            handed_over=~chance(RECIPE.regulator.fresh) & self.hands_over,
         )
         return Scenario(past, exogenous.to(past.device))
 

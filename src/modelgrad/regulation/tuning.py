@@ -12,11 +12,12 @@ from modelgrad.compute.capture import Captured
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.cem import refit
 from modelgrad.controllers.world import Scenario, imagine
+from modelgrad.recipe import RECIPE
 from modelgrad.regulation.linear import PID_SIZE, FeatureIndex, Gains, pid
 from modelgrad.regulation.regulator import Regulator
 from modelgrad.regulation.world import RigWorld
 
-CANDIDATES, SCENES, GENERATIONS = 32, 32, 14
+CANDIDATES, SCENARIOS = 32, 32
 
 
 @torch.no_grad()
@@ -37,7 +38,7 @@ class LinearTuner:
     def __init__(self, world: RigWorld, regulator: Regulator, horizon: int, random: Random) -> None:
         self.world, self.regulator, self.random = world, regulator, random
         self.places, self.members = FeatureIndex(regulator), world.model.architecture.members
-        rows = max(1, SCENES // self.members) * self.members
+        rows = max(1, SCENARIOS // self.members) * self.members
         (scenario,) = world.scenarios(1, rows, horizon, regulator.history, random)
         shared = (part.unflatten(1, (self.members, 1, -1)) for part in scenario)
         self.scenario = [each.expand(-1, -1, CANDIDATES, -1, -1).flatten(1, 3) for each in shared]
@@ -56,7 +57,7 @@ class LinearTuner:
         size = PID_SIZE * len(self.places.tracked)
         best = mean = torch.zeros(size)
         variance = torch.full((size,), 1.5**2)
-        for left in np.linspace(1, 0, GENERATIONS):
+        for left in np.linspace(1, 0, RECIPE.regulator.generations):
             draws = mean + variance.sqrt() * self.random.normal(CANDIDATES, size).cpu()
             draws[0] = best
             scores = self.scores([self._pid(each) for each in draws])

@@ -10,14 +10,12 @@ from modelgrad.controllers.world import Inputs, Scenario, World
 from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import Carry
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.recipe import RECIPE
 from modelgrad.regulation.costs import Costs
 from modelgrad.regulation.limits import Limits
 from modelgrad.regulation.plant import FAR, Plant
 from modelgrad.regulation.scenarios import ScenarioSampler
 from modelgrad.regulation.task import Task
-
-# The steepest slope of one rollout's cost that counts, for a move across an action's range.
-STEEPEST = 20.0
 
 
 class RigWorld(World):
@@ -58,7 +56,7 @@ class RigWorld(World):
         dynamics, outside = self.model.dynamics, self.sampler.unpack(inputs)
         if action.requires_grad:
             # A rollout that oscillates has a gradient without bound, which would drown the others.
-            steepest = STEEPEST / len(action) / self.costs.ranges
+            steepest = RECIPE.regulator.steepest / len(action) / self.costs.ranges
             action.register_hook(lambda slope: slope.minimum(steepest).maximum(-steepest))
         inner, last, arrived = carry.split(self.parts, -1)
         arrived = torch.lerp(arrived, torch.lerp(action, last, outside.late), outside.speed)

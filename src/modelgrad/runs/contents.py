@@ -87,7 +87,7 @@ def decode(description: Mapping[str, Any], arrays: Arrays) -> Result:
         dynamics = new_dynamics(signals, Architecture(**saved["architecture"]), generator)
         ensemble = filled(Ensemble(fitted, dynamics, generator), "model")
         ensemble.scaling = scaling
-        model = FitResult(ensemble, dict(saved["settings"]), model_metrics)
+        model = FitResult(ensemble, dict(saved["settings"]), model_metrics, saved.get("recipe", {}))
         if not group("policy"):
             return model
     saved = description["agent"]
@@ -95,7 +95,8 @@ def decode(description: Mapping[str, Any], arrays: Arrays) -> Result:
     MethodSettings.of({name: settings[name] for name in ("method", "seed")})
     policy = filled(POLICIES[shape.pop("type")](signals, generator, **shape), "policy")
     critic = filled(Critic(generator, **saved["critic"]), "critic") if group("critic") else None
-    return ControlResult(policy, scaling, data, model, critic, settings, metrics, saved["trained"])
+    rest = settings, metrics, saved["trained"], saved.get("recipe", {})
+    return ControlResult(policy, scaling, data, model, critic, *rest)
 
 
 def begins(data: Trajectories, start: Trajectories) -> bool:
@@ -133,7 +134,8 @@ def _learned(result: Result) -> dict[str, Arrays]:
 
 
 def _settings(result: Result) -> dict[str, Any]:
-    return {"settings": {name: value for name, value in result.settings.items() if _is_json(value)}}
+    settings = {name: value for name, value in result.settings.items() if _is_json(value)}
+    return {"settings": settings, "recipe": result.recipe}
 
 
 def _is_json(value: Any) -> bool:

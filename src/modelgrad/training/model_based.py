@@ -17,14 +17,8 @@ from modelgrad.data.exploration import RandomActor
 from modelgrad.model import Model
 from modelgrad.models.fitting import Fitter
 from modelgrad.models.selection import history_helps, may_hide_state, new_fitter
+from modelgrad.recipe import RECIPE
 from modelgrad.settings import TrainSettings
-
-# A round adds this share to the data, within these numbers of steps.
-GROWTH, SHORTEST, LONGEST = 0.15, 50, 400
-# Updates in the shortest round. Longer rounds get more, but fewer for each step.
-MODEL_UPDATES, POLICY_UPDATES, EFFORT = 300, 150, 0.5
-# When the kind of model is first questioned, and by what factor the data grows until the next time.
-FIRST_CHECK, CHECK_GROWTH = 150.0, 1.6
 
 
 class ActorCritic:
@@ -51,7 +45,11 @@ class ModelRounds:
     ) -> None:
         self.collector, self.settings, self.random = collector, settings, random
         self._at_random = RandomActor(collector.journal.signals, random.numpy, True)
-        self._latest, self._next_check, self._curious_turn = earlier, FIRST_CHECK, False
+        self._latest, self._next_check, self._curious_turn = (
+            earlier,
+            RECIPE.rounds.first_check,
+            False,
+        )
         if earlier and earlier.model:
             self._adopt(Fitter(earlier.model.ensemble.snapshot(), random, earlier.model.metrics))
             self.actor_critic.policy.load_state_dict(earlier.policy.state_dict())
@@ -60,20 +58,23 @@ class ModelRounds:
 
     def run(self, steps_left: int) -> dict[str, Any]:
         journal, settings, last = self.collector.journal, self.settings, self._latest
-        usual = min(max(SHORTEST, int(GROWTH * journal.steps)), LONGEST)
+        usual = min(
+            max(RECIPE.rounds.shortest, int(RECIPE.rounds.growth * journal.steps)),
+            RECIPE.rounds.longest,
+        )
         steps = steps_left if steps_left < 1.5 * usual else usual
         exploring = last is None or nothing_found(last.data, last.scaling)
         self.collector.run(self._actor(exploring), steps)
 
-        data, effort = journal.data(), (usual / SHORTEST) ** EFFORT
+        data, effort = journal.data(), (usual / RECIPE.rounds.shortest) ** RECIPE.rounds.effort
         if last:
             self.fitter.take(data)
         else:
             kind = "mlp" if settings.kind == "auto" else settings.kind
             self._adopt(new_fitter(data, kind, settings, self.random))
-        self.fitter.learn(round(effort * MODEL_UPDATES), fresh=steps)
-        self._reconsider_kind(round(2 * effort * MODEL_UPDATES))
-        policy = self.actor_critic.learn(self.fitter, round(effort * POLICY_UPDATES))
+        self.fitter.learn(round(effort * RECIPE.rounds.model_updates), fresh=steps)
+        self._reconsider_kind(round(2 * effort * RECIPE.rounds.model_updates))
+        policy = self.actor_critic.learn(self.fitter, round(effort * RECIPE.rounds.policy_updates))
 
         model = Model(self.fitter.model.snapshot(), {}, list(self.fitter.metrics))
         critic = self.actor_critic.critic
@@ -109,7 +110,7 @@ class ModelRounds:
                 curiosity = Return(fitter.model, shaping=[Curiosity(fitter.model.dynamics)])
                 world = World(fitter.model, fitter.replay, curiosity)
                 self._curious = ActorCritic(world, self.settings, self.random)
-            policy = self._curious.learn(fitter, POLICY_UPDATES)
+            policy = self._curious.learn(fitter, RECIPE.rounds.policy_updates)
         actor = PolicyActor(policy, agent.scaling, 1, self.random.numpy, bold=True)
         for episode in self.collector.running.values():
             past = fitter.replay.window(agent.data.last_rows[-1:], policy.history, 0)
@@ -121,7 +122,7 @@ class ModelRounds:
         current = self.fitter.model
         if self.settings.kind != "auto" or current.data.steps < self._next_check:
             return
-        self._next_check = CHECK_GROWTH * current.data.steps
+        self._next_check = RECIPE.rounds.check_growth * current.data.steps
 
         def rival(kind: str) -> Fitter:
             fitter = new_fitter(current.data, kind, self.settings, self.random)

@@ -18,12 +18,8 @@ from modelgrad.controllers.methods import new_policy
 from modelgrad.data.collecting import Actor, Collector
 from modelgrad.data.exploration import RandomActor
 from modelgrad.data.scaling import Scaling
+from modelgrad.recipe import RECIPE
 from modelgrad.settings import TrainSettings
-
-# These methods score whole episodes, so they cut one that the environment never ends.
-LONGEST_EPISODE = 1000
-# The first round only shows how large the states are.
-FIRST_STEPS, FIRST_EPISODES = 500, 4
 
 
 class DirectRounds:
@@ -42,7 +38,9 @@ class DirectRounds:
             self._improve(self.scaling, steps_left)
         else:
             actor = RandomActor(self.collector.journal.signals, self.random.numpy, False)
-            self.collector.run(actor, min(steps_left, FIRST_STEPS), FIRST_EPISODES)
+            self.collector.run(
+                actor, min(steps_left, RECIPE.rounds.first_steps), RECIPE.rounds.first_episodes
+            )
         self.collector.running.clear()
         self.data = data = self.collector.journal.data()
         # New units change what the weights mean, so the last steps are left to settle in the old.
@@ -62,7 +60,7 @@ class DirectRounds:
     def _play(self, actor: Actor, episodes: int, steps_left: int) -> Float[Tensor, " row"] | None:
         """The return in each of the actor's rows, or None if the steps ran out first."""
         before = len(self.collector.finished)
-        self.collector.run(actor, steps_left, episodes, LONGEST_EPISODE)
+        self.collector.run(actor, steps_left, episodes, RECIPE.rounds.longest_episode)
         finished = sorted(self.collector.finished[before:], key=lambda each: each.number % episodes)
         returns = torch.tensor([episode.total_reward for episode in finished])
         return returns if len(finished) == episodes else None
@@ -80,8 +78,8 @@ class CemRounds(DirectRounds):
 
     def _improve(self, scaling: Scaling, steps_left: int) -> None:
         self._search.draw()
-        actor = PolicyActor(self._search.crowd, scaling, cem.POPULATION)
-        if (returns := self._play(actor, cem.POPULATION, steps_left)) is not None:
+        actor = PolicyActor(self._search.crowd, scaling, RECIPE.search.population)
+        if (returns := self._play(actor, RECIPE.search.population, steps_left)) is not None:
             self._search.tell(returns, self._share_left(steps_left))
 
 
@@ -93,7 +91,7 @@ class ReinforceRounds(DirectRounds):
         self._optimizer = Adam(self.policy.parameters())
 
     def _improve(self, scaling: Scaling, steps_left: int) -> None:
-        actor = PolicyActor(self.policy, scaling, reinforce.GROUP, self.random.numpy)
+        actor = PolicyActor(self.policy, scaling, RECIPE.search.group, self.random.numpy)
         seen: dict[int, list[np.ndarray]] = {}
 
         def act(
@@ -101,12 +99,12 @@ class ReinforceRounds(DirectRounds):
         ) -> Float[np.ndarray, "env action"]:
             actions, inputs = actor(states, episodes), np.hstack([actor.states, actor.noise])
             for episode in episodes.tolist():
-                seen.setdefault(episode, []).append(inputs[episode % reinforce.GROUP])
+                seen.setdefault(episode, []).append(inputs[episode % RECIPE.search.group])
             return actions
 
-        if self._play(act, reinforce.GROUP, steps_left) is None:
+        if self._play(act, RECIPE.search.group, steps_left) is None:
             return
-        played = self.collector.finished[-reinforce.GROUP :]
+        played = self.collector.finished[-RECIPE.search.group :]
         inputs = pad_sequence([torch.from_numpy(np.array(seen[each.number])) for each in played])
         rewards = pad_sequence([torch.tensor(each.rewards) for each in played])
         taken = pad_sequence([torch.ones(len(each.rewards)) for each in played])
@@ -114,4 +112,6 @@ class ReinforceRounds(DirectRounds):
         chosen = self.policy.head.log_probability(self.policy.network(states), noise)[..., 0]
         rewards = rewards / rewards.abs().max().clamp(min=1e-30)
         objective = reinforce.surrogate(chosen * taken, rewards, self.settings.baseline)
-        self._optimizer.descend(-objective, 2 * reinforce.RATE * self._share_left(steps_left))
+        self._optimizer.descend(
+            -objective, 2 * RECIPE.search.reinforce_rate * self._share_left(steps_left)
+        )

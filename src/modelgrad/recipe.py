@@ -1,0 +1,216 @@
+"""The constants that steer learning, all on one page. Every run saves the recipe that made it.
+
+Settings override `discount`, `learning_rate` and `entropy`, and scale the exploration.
+"""
+
+import json
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+
+def _by_method(**values: Any) -> Mapping[str, Any]:
+    return MappingProxyType(values)
+
+
+class RoundsRecipe(NamedTuple):
+    """The loop of `train`."""
+
+    growth: float = 0.15  # the share of the data that a round adds
+    shortest: int = 50  # real steps in a round
+    longest: int = 400
+    model_updates: int = 300  # in the shortest round
+    policy_updates: int = 150
+    effort: float = 0.5  # updates grow with a round's length to this power
+    first_check: float = 150.0  # steps before the kind of model is first questioned
+    check_growth: float = 1.6  # the data grows by this factor until it is questioned again
+    longest_episode: int = 1000  # `cem` and `reinforce` cut a real episode here
+    first_steps: int = 500  # their first round only shows how large the states are
+    first_episodes: int = 4
+
+
+class ExploringRecipe(NamedTuple):
+    """Acting in the real system while learning."""
+
+    hold: tuple[float, float] = (1.0, 40.0)  # steps for which a random action is held
+    boldness: float = 1.6  # real noise over the policy's own, since small jitter averages out
+    persistence: float = 0.8  # how much of that noise carries over a step
+
+
+class ModelRecipe(NamedTuple):
+    """An environment's ensemble, and fitting by Adam."""
+
+    width: int = 64  # hidden units for every `quantities` states and actions
+    quantities: int = 12
+    history: int = 4  # rows that an `rnn` looks back
+    latent: int = 8  # its hidden numbers
+    horizon: int = 6  # the steps of free run that it is trained on
+    # Of `fit`: the first, and one more for two steps, up to the second.
+    updates: tuple[int, ...] = (3000, 20_000)
+    batch: int = 32  # rows for each member
+    rate: float = 0.01  # at the smallest width; a wider network takes it in proportion more gently
+    weight_decay: float = 0.01
+    recent: float = 0.25  # the share of a batch from the newest steps, where the policy now goes
+    runaway: float = 3.0  # a round is undone if the relative error grows this much
+    log_spread: tuple[float, ...] = (-5.0, 2.0)  # the range of the predicted noise
+    ripple: float = 0.02  # a one-hot state's chance below this is no possibility
+    reward_headroom: float = 0.25  # predicted rewards pass those seen by this share at most
+    # The reward reads the change of state faintly, to use it only at need.
+    change_weight: float = 0.3
+    invariant_miss: float = 0.001  # states lie this close to an equation, in typical changes
+    rescale: float = 0.25  # standard units are renewed once they are off by this share
+    unexplained: float = 0.02  # history is tried if this share of a state's change is missed,
+    scant: float = 20.0  # plus this over the steps
+    plenty: int = 3000  # from these steps on history also polishes contacts, which is not worth it,
+    unexplained_in_plenty: float = 0.15  # so the bar rises
+
+
+class PolicyRecipe(NamedTuple):
+    """The model gradient in an environment. A pair is for a small task and for a large one."""
+
+    discount: tuple[float, ...] = (0.98, 0.995)
+    learning_rate: tuple[float, ...] = (3e-3, 2e-3)
+    horizon: tuple[int, ...] = (16, 8)  # a large task's model holds for fewer steps
+    entropy: float = 0.022  # the weight of the head's entropy, in typical rewards
+    longest_episode: int = 200  # imagined without a critic
+    # Rollouts that start where an episode did: with a critic, without.
+    from_starts: tuple[float, ...] = (0.1, 0.5)
+    leeway: float = 0.5  # imagined states stay within this share of their range beyond the data
+    reach: float = 3.0  # a network reads a state far outside the data as this many deviations out
+    spread: tuple[float, ...] = (0.08, 1.0)  # the range of a Gaussian head's deviation
+    saturation: float = 1.75  # a mean beyond this pays a steep price, since tanh hides its gradient
+    # Of a discrete action's gradient is the score function: noisy, but right.
+    score_share: float = 0.2
+    trace: float = 0.95  # lambda of the lambda-return
+    loss_scale: float = 0.125  # brings a usual gradient under the norm at which Adam clips
+    tests: int = 4  # batches on which the old and the new policy are compared after a round
+    setback: float = 0.25  # the round is undone if it lost more than this many typical rewards
+    critic_rate: float = 5.0  # as a multiple of the policy's
+    polyak: float = 0.1  # how far the critic's slow copy follows in each update
+    value_unit: float = 0.3  # a typical value, over that of a typical reward earned for ever
+    rows: int = 32  # in a batch; a large task takes half its default width
+    updates: Mapping[str, int] = _by_method(gradient=1500, mpc=1000, cem=100, reinforce=1000)
+    # Without the model's gradient, only a small network can be searched in reasonable time.
+    small_layer: Mapping[str, int] = _by_method(cem=8, reinforce=32)
+
+
+class ShapingRecipe(NamedTuple):
+    """Changes to the user's objective."""
+
+    # The added chance of an end, at one deviation from the middle of the data.
+    hazard: float = 0.006
+    rare: float = 3.0  # rewards this many deviations up are a goal,
+    flat: float = 0.3  # if all others lie within this of each other
+    pull: float = 0.5  # the strength of the pull to a goal
+    goal_variance: float = 0.1  # assumed of a goal that was seen only once
+
+
+class SearchRecipe(NamedTuple):
+    """The cross-entropy method, planning with it, and REINFORCE."""
+
+    population: int = 48
+    elite: float = 0.2  # the share of the draws that is refitted to
+    first_spread: float = 0.5
+    # Added at each refit, or the search narrows before it finds anything.
+    extra_spread: float = 0.15
+    plans: int = 32  # candidates in each of `iterations` at every step of `mpc`
+    iterations: int = 3
+    plan_horizon: int = 12  # three times this without a critic
+    plan_spread: float = 0.7  # of the first draws, in the units of a head's outputs
+    reinforce_rate: float = 0.01
+    group: int = 8  # episodes that serve as each other's baseline
+
+
+class LogRecipe(NamedTuple):
+    """Identification. Credits and gains are in the logarithm of the held-out error."""
+
+    lags: tuple[int, ...] = (4, 10, 30)  # rows that each first ARX model reads
+    longest_delay: int = 60
+    delay_evidence: int = 20  # a dead time is tried if it raises twice the log-likelihood by this
+    margin: float = 0.25  # the hidden layer reads a column this share of its range beyond the log
+    history: tuple[int, ...] = (10, 32)  # rows that the observer reads
+    horizon: tuple[int, ...] = (32, 2000)  # rows in a free run,
+    decays: float = 4.0  # which lasts this many of the slowest time constant,
+    growths: float = 2.0  # or of the time that an unstable rig's error takes to grow
+    width: tuple[int, ...] = (12, 24)  # hidden units for a short log, and for a long one
+    batch: int = 6000  # steps of free run; a log of fewer is short
+    # The arithmetic of one fit: counted, not timed, so that one seed gives one result.
+    work: float = 1e12
+    # The share of it by which each stage ends.
+    stages: tuple[float, ...] = (0.15, 0.45, 0.55, 0.6, 0.85)
+    steps: int = 15  # of Levenberg-Marquardt, for a candidate
+    stalled: float = 0.001  # they end when two in a row gain less than this share
+    outlier: float = 3.0  # an error beyond this many typical ones counts in proportion
+    penalty: float = 6.0  # the first on the hidden layer's squared weights, over the rows
+    gain: float = 0.03  # what a larger cell must gain
+    affine_credit: float = 0.1  # what inputs that act linearly may lose
+    integrator_credit: float = 0.7  # what an exact integrator may lose
+    setback: float = 0.2  # what polishing on longer runs may lose
+    adam_updates: int = 1500  # for the parts that Levenberg-Marquardt steps do not fit
+    adam_horizon: int = 32
+
+
+class RegulatorRecipe(NamedTuple):
+    """Training a regulator, and what befalls it meanwhile. Shares are of the rollouts."""
+
+    width: int = 32
+    rows: int = 48
+    learning_rate: float = 0.01
+    paces: int = 5  # a rollout lasts this many times the rig's pace,
+    horizon: tuple[int, ...] = (60, 300)  # within these numbers of rows
+    generations: int = 14  # of the search for a PID to start from
+    # The steepest slope of one rollout's cost that counts, across an action's range.
+    steepest: float = 20.0
+    margin: float = 0.02  # the share of a state's range that is kept clear of a limit,
+    margin_noise: float = 3.0  # plus these deviations of its noise
+    gain_error: float = 1.35  # the most that an action's gain is off by, as a factor
+    load: float = 0.03  # the usual size of a load, as a share of an action's range
+    mistimed: float = 0.7  # the share whose timing is off by up to a step either way
+    late: float = 0.12  # the share that is a whole step late
+    moving: float = 0.05  # the share that starts in the midst of the log's motion
+    burdened: float = 0.3  # the share that starts with a load
+    fresh: float = 0.3  # the share that starts with an empty memory
+    quiet: float = 0.25  # the share with nothing after the first step, so that slow tails are seen
+    # Updates times the horizon, which keeps the running time about the same on any rig.
+    steps: Mapping[str, int] = _by_method(gradient=150_000, cem=6_000, reinforce=60_000)
+    # What an output of 1 does to an action, as a share of its range. Without the model's gradient,
+    # steps in the weights are large or noisy, and must not undo the linear start.
+    authority: Mapping[str, float] = _by_method(gradient=0.5, cem=0.05, reinforce=0.05)
+
+
+class CostRecipe(NamedTuple):
+    """What a regulator pays. The unit is an error of a tracked state's whole span."""
+
+    trespass: float = 35.0  # for passing a limit by a state's whole range
+    stray: float = 2.0  # for leaving the data by as much,
+    leeway: float = 0.15  # beyond this share of the range
+    near: float = 0.03  # errors under this count extra, so that small steps are not ignored
+    offset: float = 0.3  # for the mean error over the calm end of a rollout
+    move: float = 0.001  # for moving an action across its range, for each row of the rig's pace,
+    dearest_move: float = 0.04  # and at most
+    chatter: float = 0.3  # for moves in the calm end,
+    calm_move: float = 0.015  # beyond this share of the range in each step
+    fine_error: float = 0.0005  # an error below this costs its square
+    fine_move: float = 0.005  # and so does a move
+    disagreement: float = 1.0  # for the members' variance about where a reward leads
+    # For wanting an action beyond its bound, from where no other gradient calls it back.
+    excess: tuple[float, float] = (0.05, 0.002)  # without set points, and with
+
+
+class Recipe(NamedTuple):
+    rounds: RoundsRecipe = RoundsRecipe()
+    exploring: ExploringRecipe = ExploringRecipe()
+    model: ModelRecipe = ModelRecipe()
+    policy: PolicyRecipe = PolicyRecipe()
+    shaping: ShapingRecipe = ShapingRecipe()
+    search: SearchRecipe = SearchRecipe()
+    log: LogRecipe = LogRecipe()
+    regulator: RegulatorRecipe = RegulatorRecipe()
+    cost: CostRecipe = CostRecipe()
+
+    def to_json(self) -> dict[str, dict]:
+        parts = {name: part._asdict() for name, part in self._asdict().items()}
+        return json.loads(json.dumps(parts, default=dict))
+
+
+RECIPE = Recipe()
