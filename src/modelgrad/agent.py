@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from modelgrad import runs
+from modelgrad.controllers.methods import task_return
 from modelgrad.controllers.mpc import Planner
-from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.world import World
 from modelgrad.deployment.guard import Guarded
@@ -45,9 +45,10 @@ class Agent(ControlResult):
         """What acts: the policy, or for `mpc` a planner that starts from the policy."""
         if self.method != "mpc" or self.model is None:
             return self.policy
-        ensemble = self.model.ensemble
-        world = World(ensemble, ensemble.replay(), Return(ensemble))
-        return Planner(world, self.policy, self.critic, self.settings["horizon"])
+        ensemble, discount = self.model.ensemble, self.settings.get("discount")
+        objective = task_return(ensemble, self.critic is not None, discount)
+        world = World(ensemble, ensemble.replay(), objective)
+        return Planner(world, self.policy, self.critic, self.settings["horizon"], discount)
 
     def predict(
         self,

@@ -10,7 +10,7 @@ from modelgrad.agent import Agent
 from modelgrad.analysis import closed_loop
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.methods import new_critic, new_learner, new_policy, shaped_return
+from modelgrad.controllers.methods import new_critic, new_learner, new_policy, resolved, task_return
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.reward import Reward
@@ -45,6 +45,7 @@ def control(model: Model, **options: Any) -> Agent:
     asked = (getattr(settings, name) is not None for name in REGULATOR_OPTIONS)
     with learning():
         if model.signals.interface and not any(asked):
+            settings = resolved(settings, model.signals)
             policy, critic = _learn_network(imagined, settings, width, random, metrics)
         else:
             policy = _learn_regulator(imagined, settings, random, metrics)
@@ -58,12 +59,13 @@ def _learn_network(
     model: Ensemble, settings: ControlSettings, width: int, random: Random, metrics: Metrics
 ) -> tuple[Policy, Critic | None]:
     if settings.reward is None:
-        objective = shaped_return(model)
+        objective = task_return(model, settings.critic, settings.discount)
     elif settings.method == "mpc":
         raise InputError("method 'mpc' plans for the learned reward only. Use 'gradient'.")
     else:
         objective = Return(model, Reward(settings.reward, model, settings.method == "gradient"))
     world = World(model, model.replay(), objective)
+    metrics.append({"stage": "objective", "shaping": objective.active})
     policy = new_policy(model.signals, settings, width, model.architecture.history, random)
     policy.change.copy_(model.dynamics.change)
     critic = new_critic(world, settings, random)

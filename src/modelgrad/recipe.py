@@ -116,6 +116,7 @@ class SearchRecipe(NamedTuple):
     plans: int = 32  # candidates in each of `iterations` at every step of `mpc`
     iterations: int = 3
     plan_horizon: int = 12  # three times this without a critic
+    plan_discount: float = 0.99  # without a critic
     plan_spread: float = 0.7  # of the first draws, in the units of a head's outputs
     reinforce_rate: float = 0.01
     group: int = 8  # episodes that serve as each other's baseline

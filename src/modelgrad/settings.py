@@ -2,22 +2,28 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 from modelgrad.errors import InputError, suggest
 
 KINDS = ("auto", "mlp", "rnn", "open-loop")
 METHODS = ("gradient", "mpc", "cem", "reinforce")
+BY_GRADIENT = METHODS[:2]
 
 Range = tuple[float | None, float | None]
 
 
 def setting(
-    default: Any, help: str, choices: Sequence[str] = (), between: tuple[int, int] | None = None
+    default: Any,
+    help: str,
+    choices: Sequence[str] = (),
+    between: tuple[float, float] | None = None,
+    methods: Sequence[str] = METHODS,
 ) -> Any:
-    """A field with its help text, and either its choices or its range of whole numbers."""
-    return field(default=default, metadata={"help": help, "choices": choices, "between": between})
+    """A field with its help text, its choices or its range, and the methods that use it."""
+    metadata = {"help": help, "choices": choices, "between": between, "methods": methods}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +49,23 @@ class Settings:
             if each.type is bool and value not in (True, False):
                 raise InputError(f"{name} must be True or False, not {value!r}.")
             if between:
-                whole = isinstance(value, Integral) and not isinstance(value, bool)
-                if not (whole and between[0] <= value <= between[1]):
+                whole, (low, high) = isinstance(between[0], int), between
+                fits = isinstance(value, Integral if whole else Real) and not isinstance(
+                    value, bool
+                )
+                if not (fits and low <= value <= high):
                     raise InputError(
-                        f"{name} must be a whole number from {between[0]} to {between[1]:,}, "
+                        f"{name} must be a {'whole ' * whole}number from {low:g} to {high:,}, "
                         f"not {value!r}."
                     )
-                object.__setattr__(self, name, int(value))
+                object.__setattr__(self, name, int(value) if whole else float(value))
+            method = getattr(self, "method", METHODS[0])
+            if (
+                method in METHODS
+                and method not in each.metadata["methods"]
+                and value != each.default
+            ):
+                raise InputError(f"{name} has no effect on the method {method!r}. Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +114,31 @@ class ControllerSettings(LearningSettings):
     critic: bool = setting(True, "Close short rollouts with a critic, or imagine whole episodes.")
     horizon: int | None = setting(None, "Steps in an imagined rollout.", between=(1, 2000))
     baseline: bool = setting(True, "REINFORCE with reward-to-go and a baseline, or plain.")
+    discount: float | None = setting(
+        None,
+        "What a reward one step later is worth. By default 0.98, or 0.995 for a large task.",
+        between=(0.01, 0.9999),
+        methods=BY_GRADIENT,
+    )
+    learning_rate: float | None = setting(
+        None,
+        "The policy's peak rate. By default it follows the method and the task.",
+        between=(1e-8, 1),
+        methods=(*BY_GRADIENT, "reinforce"),
+    )
+    entropy: float | None = setting(
+        None,
+        "The weight of the policy's entropy. By default 0.022.",
+        between=(0.0, 10),
+        methods=BY_GRADIENT,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineSettings(ControllerSettings, ModelSettings):
+    exploration: float = setting(
+        1.0, "The scale of the noise in real actions.", between=(0.0, 10), methods=BY_GRADIENT
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,12 +177,12 @@ class ControlSettings(UpdateSettings, MethodSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(MethodSettings, ModelSettings, BudgetSettings):
+class TrainSettings(MethodSettings, OnlineSettings, BudgetSettings):
     pass
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings(ControllerSettings, ModelSettings, EnvironmentSettings):
+class CompareSettings(OnlineSettings, EnvironmentSettings):
     seed: int = setting(0, "The first seed. The others count up from it.", between=(0, 2**62))
     methods: Sequence[str] = setting(METHODS, "The methods to compare.")
     seeds: int = setting(5, "Runs of each method.", between=(1, 1000))

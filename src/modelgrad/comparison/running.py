@@ -130,10 +130,15 @@ def _plans(env: str, settings: CompareSettings) -> list[Plan]:
         raise InputError("methods must name at least one method.")
     if not isinstance(steps, Mapping):
         steps = {} if steps is None else dict.fromkeys(methods, steps)
-    names = vars(settings).keys() & {each.name for each in fields(TrainSettings)} - {"steps"}
-    shared = {name: getattr(settings, name) for name in names}
     budgets = {**STEPS, **steps}
-    first = [TrainSettings(**shared, method=each, steps=budgets.get(each)) for each in methods]
+    shared = [each for each in fields(TrainSettings) if each.name not in ("method", "steps")]
+
+    def applying(method: str) -> dict[str, Any]:
+        return {
+            s.name: getattr(settings, s.name) for s in shared if method in s.metadata["methods"]
+        }
+
+    first = [TrainSettings(**applying(m), method=m, steps=budgets.get(m)) for m in methods]
     for name in steps.keys() - methods:
         raise InputError(f"steps names {name!r}, which is not among the methods {methods}.")
     if any((each.steps or 0) < FEWEST_STEPS for each in first):

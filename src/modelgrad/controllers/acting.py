@@ -17,8 +17,8 @@ from modelgrad.recipe import RECIPE
 class PolicyActor:
     """Acts for `rows` episodes at once, episode n in row n modulo `rows`.
 
-    Given a source of randomness it explores. If `bold`, its noise is wider than the policy's own
-    and lingers, since a small jitter averages out and shows a model little.
+    Given a source of randomness it explores. With `exploration`, its noise lingers, and is wider
+    than the policy's own in proportion.
     """
 
     def __init__(
@@ -27,13 +27,15 @@ class PolicyActor:
         scaling: Scaling,
         rows: int = 1,
         random: np.random.Generator | None = None,
-        bold: bool = False,
+        exploration: float | None = None,
     ) -> None:
         self.policy, self.acted = policy, scaling.actions
         self.observed = policy.layout.scale(scaling)
+        bold = exploration is not None
         self.random, self.persistence = random, RECIPE.exploring.persistence if bold else 0.0
         # Discrete draws are exact only for noise of deviation 1.
         deviation = RECIPE.exploring.boldness if bold and not policy.head.discrete else 1.0
+        deviation *= 1 if exploration is None else exploration
         self._fresh = deviation * (1 - self.persistence**2) ** 0.5
         self.episodes = np.full(rows, -1)
         sizes = len(self.observed.unit), policy.memory_size, policy.head.size

@@ -15,7 +15,12 @@ from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
-from modelgrad.controllers.returns import lambda_returns, rewards_to_go, survival, total_reward
+from modelgrad.controllers.returns import (
+    lambda_returns,
+    payments,
+    rewards_to_go,
+    survival,
+)
 from modelgrad.controllers.world import Rollout, Scenario, World, imagine
 from modelgrad.models.outcomes import PerStep
 from modelgrad.recipe import RECIPE
@@ -28,7 +33,9 @@ class Hyperparameters(NamedTuple):
     rows: int
     rate: float
     # The weight of the head's entropy. With None, the policy does not act at random in imagination.
-    entropy: float | None
+    entropy: float | None = None
+    # For the plain sum. A critic has its own.
+    discount: float | None = None
 
 
 class Gradient:
@@ -108,13 +115,16 @@ class Gradient:
         )
         rewards, continues = world.objective(rollout, scenario)
         reached = survival(continues.detach())
-        paid = torch.lerp(world.objective.forfeit, rewards, reached)
         if critic is None or self._critic_optimizer is None:
-            totals = total_reward(rewards, continues, world.objective.forfeit)
+            paid = payments(rewards, continues, world.objective.forfeit)
+            if discount := self.hyper.discount:
+                paid = paid * survival(torch.full_like(paid, discount))
+            totals = paid.sum(0)
             objective = self._explored(totals, lambda: _advantages(paid), rollout, noise, reached)
             self._optimizer.descend(-objective, rate)
             return torch.stack([totals.mean(), paid.mean(), 0 * rate]), rewards
 
+        paid = torch.lerp(world.objective.forfeit, rewards, reached)
         values, carries = critic(rollout.carries[1:]), rollout.carries[:-1].detach()
         earned, discounts = world.objective.discounted(rewards, continues, critic.discount)
         returns = lambda_returns(earned, discounts, values, RECIPE.policy.trace)

@@ -1,7 +1,8 @@
 """Each method with its default sizes, set up to improve a policy in a world."""
 
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
 
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.cem import ImaginedCem
@@ -15,9 +16,11 @@ from modelgrad.controllers.world import World
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.selection import default_width
 from modelgrad.recipe import RECIPE
-from modelgrad.settings import MethodSettings
+from modelgrad.settings import BY_GRADIENT, MethodSettings
 
+Chosen = TypeVar("Chosen", bound=MethodSettings)
 SMALL_LAYERS = {method: [size] for method, size in RECIPE.policy.small_layer.items()}
 
 
@@ -32,17 +35,30 @@ def new_policy(
     return NetworkPolicy(signals, random.weights, hidden, history)
 
 
-def shaped_return(model: Ensemble) -> Return:
-    return Return(model, shaping=[GoalPull(model.dynamics, RECIPE.policy.discount[0]), Hazard()])
+def resolved(settings: Chosen, signals: Signals) -> Chosen:
+    """The settings, with the recipe's values for this task where none are given."""
+    recipe, large = RECIPE.policy, default_width(signals) > RECIPE.model.width
+    defaults: dict[str, Any] = {}
+    if settings.method in BY_GRADIENT:
+        defaults["learning_rate"] = recipe.learning_rate[large and settings.critic]
+        defaults["discount"] = recipe.discount[large] if settings.critic else None
+        defaults["entropy"] = (
+            recipe.entropy if settings.critic or signals.one_hot("actions") else None
+        )
+    return replace(settings, **{n: v for n, v in defaults.items() if getattr(settings, n) is None})
+
+
+def task_return(model: Ensemble, shaped: bool, discount: float | None) -> Return:
+    """The learned return: shaped, or as it is for the plain method."""
+    pull = GoalPull(model.dynamics, discount or RECIPE.policy.discount[0])
+    return Return(model, shaping=[pull, Hazard()] if shaped else [])
 
 
 def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic | None:
-    if not settings.critic or settings.method in SMALL_LAYERS:
+    if not (settings.critic and settings.discount):
         return None
     width = settings.width or world.model.architecture.width
-    return Critic(
-        random.weights, world.carry_size, width, RECIPE.policy.discount[width > RECIPE.model.width]
-    )
+    return Critic(random.weights, world.carry_size, width, settings.discount)
 
 
 def new_learner(
@@ -53,27 +69,20 @@ def new_learner(
     horizon = _whole_episodes(world, settings)
     if settings.method == "cem":
         return ImaginedCem(world, policy, horizon, random)
-    return ImaginedReinforce(world, policy, horizon, settings.baseline, random)
+    return ImaginedReinforce(world, policy, horizon, settings, random)
 
 
 def gradient_for(
     world: World, policy: Policy, critic: Critic | None, settings: MethodSettings, random: Random
 ) -> Gradient:
-    recipe = RECIPE.policy
-    if critic is None:
-        entropy = recipe.entropy if policy.head.discrete else None
-        hyper = Hyperparameters(
-            _whole_episodes(world, settings), recipe.rows, recipe.learning_rate[0], entropy
-        )
-    else:
-        large = critic.shape["width"] > RECIPE.model.width
-        rows = critic.shape["width"] // 2 if large else recipe.rows
-        hyper = Hyperparameters(
-            settings.horizon or recipe.horizon[large],
-            rows,
-            recipe.learning_rate[large],
-            recipe.entropy,
-        )
+    recipe, width = RECIPE.policy, default_width(world.model.signals)
+    large = width > RECIPE.model.width and settings.critic
+    horizon = (
+        (settings.horizon or recipe.horizon[large]) if critic else _whole_episodes(world, settings)
+    )
+    assert settings.learning_rate
+    rows, rate = width // 2 if large else recipe.rows, settings.learning_rate
+    hyper = Hyperparameters(horizon, rows, rate, settings.entropy, settings.discount)
     return Gradient(world, policy, critic, hyper, random)
 
 

@@ -42,11 +42,16 @@ class Planner(Policy):
     draws: Float[Tensor, "iteration candidate time output"]
 
     def __init__(
-        self, world: World, guide: Policy, critic: Critic | None, horizon: int | None
+        self,
+        world: World,
+        guide: Policy,
+        critic: Critic | None,
+        horizon: int | None,
+        discount: float | None,
     ) -> None:
         super().__init__()
         self.world, self.guide, self.critic, self.head = world, guide, critic, guide.head
-        self.layout = guide.layout
+        self.layout, self.discount = guide.layout, discount or RECIPE.search.plan_discount
         self.horizon = horizon or (
             RECIPE.search.plan_horizon if critic else 3 * RECIPE.search.plan_horizon
         )
@@ -105,9 +110,7 @@ class Planner(Policy):
         outputs = torch.cat([plans.transpose(0, 1)] * self._members, 1)
         rollout = imagine(self.world, self._playback, scenario, outputs)
         rewards, continues = self.world.objective(rollout, scenario)
-        earned, discounts = self.world.objective.discounted(
-            rewards, continues, self.critic.discount if self.critic else 0.99
-        )
+        earned, discounts = self.world.objective.discounted(rewards, continues, self.discount)
         last = rollout.carries[-1:]
         values = (self.critic(last) if self.critic else 0 * last[..., :1]).expand_as(rewards)
         return lambda_returns(earned, discounts, values, 1.0)[0].view(self._members, -1).mean(0)

@@ -13,6 +13,7 @@ from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import payments, rewards_to_go
 from modelgrad.controllers.world import Scenario, World, imagine
 from modelgrad.recipe import RECIPE
+from modelgrad.settings import ControllerSettings
 
 Series = Float[Tensor, "time *group episode"]
 
@@ -36,17 +37,23 @@ class ImaginedReinforce:
     STARTS = 2  # for each member
 
     def __init__(
-        self, world: World, policy: Policy, horizon: int, baseline: bool, random: Random
+        self,
+        world: World,
+        policy: Policy,
+        horizon: int,
+        settings: ControllerSettings,
+        random: Random,
     ) -> None:
         self.world, self.policy, self.random = world, policy.to(random.device), random
-        self.horizon, self.baseline = horizon, baseline
+        self.horizon, self.baseline = horizon, settings.baseline
+        self.rate = settings.learning_rate or RECIPE.search.reinforce_rate
         self._optimizer = Adam(policy.parameters())
 
     def learn(self, updates: int, show: Callable[..., None]) -> None:
         update, random = Captured(self._ascend), self.random
         rows = self.world.model.architecture.members * self.STARTS
         scenarios = self.world.scenarios(updates, rows, self.horizon, self.policy.history, random)
-        rates = schedule(RECIPE.search.reinforce_rate, updates, random.device)
+        rates = schedule(self.rate, updates, random.device)
         for done, (scenario, rate) in enumerate(zip(scenarios, rates, strict=True), start=1):
             noise = random.normal(self.horizon, rows * RECIPE.search.group, self.policy.head.size)
             (reward,) = update(

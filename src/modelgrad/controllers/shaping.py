@@ -1,4 +1,8 @@
-"""Every change that is made to the user's objective. The report names those that were active."""
+"""Every change that is made to the user's objective. The report names those that were active.
+
+A spike of reward has no slope from afar. The ends not met yet must lie away from the data.
+Disagreement as a reward is from Pathak et al. (2019).
+"""
 
 import numpy as np
 import torch
@@ -17,6 +21,8 @@ Scored = tuple[PerStep, PerStep]
 
 
 class Shaping:
+    # For the user, on what it did and why.
+    note: str
     active = True
 
     def take(self, replay: Replay, forfeit: float) -> None:
@@ -27,7 +33,7 @@ class Shaping:
 
 
 class GoalPull(Shaping):
-    """A spike of reward has no slope from afar, so the states that earned one attract."""
+    note = "The reward was rare, so the states that earned it were made to attract the policy."
 
     def __init__(self, dynamics: Dynamics, discount: float) -> None:
         size, zeros, self.discount = dynamics.state_size, dynamics.change.new_zeros, discount
@@ -57,7 +63,7 @@ class GoalPull(Shaping):
 
 
 class Hazard(Shaping):
-    """Where only staying alive pays, leaving the data risks an end: those not met yet lie there."""
+    note = "Only staying alive paid, so straying from the data was counted as a risk of an end."
 
     def take(self, replay: Replay, forfeit: float) -> None:
         steps = replay.window(replay.step_rows, 0, 0)
@@ -71,7 +77,7 @@ class Hazard(Shaping):
 
 
 class Curiosity(Shaping):
-    """Pays only for steps on whose outcome the members differ (Pathak et al., 2019)."""
+    note = "No reward had been found, so a second policy explored where the members disagree."
 
     def __init__(self, dynamics: Dynamics) -> None:
         self.dynamics = dynamics

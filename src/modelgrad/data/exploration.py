@@ -8,10 +8,12 @@ from modelgrad.recipe import RECIPE
 
 
 class RandomActor:
-    """Uniform over the action space at every step. If `correlated`, each draw is kept a while."""
+    """Uniform over the middle `scale` of each range. If `correlated`, a draw is kept a while."""
 
-    def __init__(self, signals: Signals, random: np.random.Generator, correlated: bool) -> None:
-        self.random, self.correlated = random, correlated
+    def __init__(
+        self, signals: Signals, random: np.random.Generator, correlated: bool, scale: float = 1.0
+    ) -> None:
+        self.random, self.correlated, self.scale = random, correlated, min(scale, 1)
         self.low, self.high = signals.action_bounds
         self.sizes = np.array([len(group) for group in signals.one_hot("actions")], int)
         self.draws = np.zeros(len(self.sizes) or len(self.low))
@@ -35,7 +37,8 @@ class RandomActor:
             self.left[due] = longest ** self.random.random(due.sum())
             self.left -= 1
         if not len(self.sizes):
-            return self.low + self.draws * (self.high - self.low)
+            shares = self.scale * self.draws + (1 - self.scale) / 2
+            return self.low + shares * (self.high - self.low)
         action = np.zeros(self.sizes.sum())
         action[self.sizes.cumsum() - self.sizes + (self.draws * self.sizes).astype(int)] = 1
         return action

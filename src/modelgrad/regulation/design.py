@@ -62,12 +62,14 @@ class Design:
         return regulator, install(bare, [pid]) if world.task.tracked else None
 
     def _learner(self, regulator: Regulator) -> Learner:
-        if self.settings.method == "gradient":
+        settings = replace(self.settings, horizon=self.horizon)
+        if settings.method == "gradient":
             hyper = Hyperparameters(
-                self.horizon, RECIPE.regulator.rows, RECIPE.regulator.learning_rate, None
+                self.horizon,
+                RECIPE.regulator.rows,
+                settings.learning_rate or RECIPE.regulator.learning_rate,
             )
             return Gradient(self.world, regulator, None, hyper, self.random)
-        settings = replace(self.settings, horizon=self.horizon)
         return new_learner(self.world, regulator, None, settings, self.random)
 
     @torch.no_grad()

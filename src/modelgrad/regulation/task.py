@@ -54,6 +54,8 @@ def read_task(model: Ensemble, settings: ControlSettings) -> Task:
             "method 'mpc' plans for an environment's own reward only. For a log, or with track, "
             "bounds or limits, use 'gradient', 'cem' or 'reinforce'."
         )
+    if settings.discount or settings.entropy is not None:
+        raise InputError("discount and entropy have no effect on a regulator. Leave them out.")
     tracked = _tracked(model, settings.track)
     if not tracked and settings.reward is None and not model.reward_varies:
         raise InputError(

@@ -17,6 +17,7 @@ SECTIONS: list[Callable[[Evidence], Section | None]] = [
     overview.notes,
     responses.responses,
     returns.returns,
+    overview.shaping,
     overview.diagnosis,
     paths.paths,
     gains.gains,

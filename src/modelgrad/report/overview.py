@@ -5,6 +5,7 @@ from typing import Any
 
 from modelgrad.analysis.diagnosis import diagnose
 from modelgrad.analysis.evidence import Evidence
+from modelgrad.controllers.shaping import Shaping
 from modelgrad.data.signals import ROLES
 from modelgrad.report.content import Badge, Cell, Listing, Section
 from modelgrad.wording import count, number
@@ -51,6 +52,18 @@ def notes(run: Evidence) -> Section | None:
     if len(text) > MOST_NOTES:
         text[MOST_NOTES:] = [f"And {count(len(text) - MOST_NOTES, 'more note')}."]
     return Section("Notes", text) if text else None
+
+
+def shaping(run: Evidence) -> Section | None:
+    records = [each["shaping"] for each in run.metrics if "shaping" in each]
+    rows = [
+        (kind.__name__, f"{used} of {len(records)}", kind.note)
+        for kind in Shaping.__subclasses__()
+        if (used := sum(kind.__name__ in each for each in records))
+    ]
+    text = ["These changed what was learned, but no return shown here. critic=False uses none."]
+    table = Listing(("Change", "Rounds", "Why"), rows)
+    return Section("Changes to your objective", text, table=table) if rows else None
 
 
 def settings(run: Evidence) -> Section:

@@ -95,6 +95,7 @@ def decode(description: Mapping[str, Any], arrays: Arrays) -> Result:
     MethodSettings.of({name: settings[name] for name in ("method", "seed")})
     policy = filled(POLICIES[shape.pop("type")](signals, generator, **shape), "policy")
     critic = filled(Critic(generator, **saved["critic"]), "critic") if group("critic") else None
+    settings = {"discount": critic.discount, **settings} if critic else settings
     rest = settings, metrics, saved["trained"], saved.get("recipe", {})
     return ControlResult(policy, scaling, data, model, critic, *rest)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from modelgrad.agent import Agent
 from modelgrad.compute.runtime import Random, choose_device, learning
+from modelgrad.controllers.methods import resolved
 from modelgrad.data.collecting import Collector
 from modelgrad.data.journal import Journal
 from modelgrad.data.signals import Signals
@@ -60,6 +61,7 @@ def train(
             opened(env, settings.env_kwargs, COPIES if direct else 1)
         )
         signals = Signals.of(interface)
+        steps, settings = settings.steps, resolved(settings, signals)
         width = settings.width or default_width(signals)
         device = "cpu" if direct else choose_device(settings.device, width)
         journal, saved = (
@@ -74,10 +76,10 @@ def train(
                 collector, settings, random, agent
             )
         metrics = agent.metrics if agent else []
-        with progress("Training", settings.steps, "steps") as show:
+        with progress("Training", steps, "steps") as show:
             # A resumed run may have all its steps, and still have the last ones to learn from.
-            while agent is None or _learned_steps(agent) < max(settings.steps, journal.steps):
-                record = _round(rounds, collector, max(settings.steps - journal.steps, 0))
+            while agent is None or _learned_steps(agent) < max(steps, journal.steps):
+                record = _round(rounds, collector, max(steps - journal.steps, 0))
                 agent = rounds.agent()
                 agent.metrics = metrics = [*metrics, record]
                 if run:

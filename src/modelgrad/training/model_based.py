@@ -7,7 +7,7 @@ from modelgrad.agent import Agent
 from modelgrad.analysis.forecast import compare_stretches
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.acting import PolicyActor
-from modelgrad.controllers.methods import gradient_for, new_critic, new_policy, shaped_return
+from modelgrad.controllers.methods import gradient_for, new_critic, new_policy, task_return
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.shaping import Curiosity, nothing_found
@@ -44,7 +44,9 @@ class ModelRounds:
         self, collector: Collector, settings: TrainSettings, random: Random, earlier: Agent | None
     ) -> None:
         self.collector, self.settings, self.random = collector, settings, random
-        self._at_random = RandomActor(collector.journal.signals, random.numpy, True)
+        self._at_random = RandomActor(
+            collector.journal.signals, random.numpy, True, settings.exploration
+        )
         self._latest, self._next_check, self._curious_turn = (
             earlier,
             RECIPE.rounds.first_check,
@@ -81,6 +83,7 @@ class ModelRounds:
         critic = critic and copy.deepcopy(critic).cpu()
         self._latest = Agent(policy, model.scaling, data, model, critic, dict(vars(settings)))
         figures = {
+            "shaping": self._objective.active + [Curiosity.__name__] * self._curious_turn,
             "model_error": model.metrics[-1]["state_held_out"],
             "critic_error": self.actor_critic.learner.critic_error,
         }
@@ -93,7 +96,9 @@ class ModelRounds:
         return self._latest
 
     def _adopt(self, fitter: Fitter) -> None:
-        self.fitter, world = fitter, World(fitter.model, fitter.replay, shaped_return(fitter.model))
+        objective = task_return(fitter.model, self.settings.critic, self.settings.discount)
+        self.fitter, self._objective = fitter, objective
+        world = World(fitter.model, fitter.replay, objective)
         self.actor_critic = ActorCritic(world, self.settings, self.random)
         self._curious: ActorCritic | None = None
 
@@ -101,7 +106,7 @@ class ModelRounds:
         """While no reward has been found, rounds take turns: curiosity pushes the frontier out, and
         chance searches the ground within it."""
         agent, fitter = self._latest, self._latest and self.fitter
-        self._curious_turn = bool(agent and exploring and not self._curious_turn)
+        self._curious_turn = bool(agent and agent.critic and exploring and not self._curious_turn)
         if not (agent and fitter) or (exploring and not self._curious_turn):
             return self._at_random
         policy = agent.controller
@@ -111,7 +116,7 @@ class ModelRounds:
                 world = World(fitter.model, fitter.replay, curiosity)
                 self._curious = ActorCritic(world, self.settings, self.random)
             policy = self._curious.learn(fitter, RECIPE.rounds.policy_updates)
-        actor = PolicyActor(policy, agent.scaling, 1, self.random.numpy, bold=True)
+        actor = PolicyActor(policy, agent.scaling, 1, self.random.numpy, self.settings.exploration)
         for episode in self.collector.running.values():
             past = fitter.replay.window(agent.data.last_rows[-1:], policy.history, 0)
             actor.take_over(episode.number, past.between(None, -1))

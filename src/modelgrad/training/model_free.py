@@ -112,6 +112,5 @@ class ReinforceRounds(DirectRounds):
         chosen = self.policy.head.log_probability(self.policy.network(states), noise)[..., 0]
         rewards = rewards / rewards.abs().max().clamp(min=1e-30)
         objective = reinforce.surrogate(chosen * taken, rewards, self.settings.baseline)
-        self._optimizer.descend(
-            -objective, 2 * RECIPE.search.reinforce_rate * self._share_left(steps_left)
-        )
+        rate = self.settings.learning_rate or 2 * RECIPE.search.reinforce_rate
+        self._optimizer.descend(-objective, rate * self._share_left(steps_left))
