@@ -6,7 +6,6 @@ python benchmarks/updates.py [--device cuda]
 import argparse
 import time
 from collections.abc import Callable
-from unittest import mock
 
 import numpy as np
 import torch
@@ -93,7 +92,7 @@ def main() -> None:
     for size in SIZES:
         for part in ("model", "policy"):
             updates = 300 if size == "small" or device == "cuda" else 40
-            with mock.patch.object(Captured, "__call__", lambda self, *x: self.function(*x)):
+            with learning(eager=True):
                 learn = learners(size, device)[part]
                 eager = milliseconds(learn, 20)
                 with FlopCounterMode(display=False) as counter:

@@ -7,11 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelgrad.compute.capture import Captured, record
+from modelgrad.compute.capture import Captured
 from modelgrad.compute.choices import Choices
 from modelgrad.compute.network import Network
 from modelgrad.compute.optimizer import Adam
 from modelgrad.compute.replay.kernels import Op
+from modelgrad.compute.replay.recorder import Recorder, record
 from modelgrad.compute.runtime import learning
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.is_available()"))]
@@ -21,6 +22,10 @@ NATIVE = {
     "squashing": lambda a, b: a.tanh() * b.sigmoid() + torch.nn.functional.silu(30 * a),
     "waves": lambda a, b: a.sin() * b.cos() + torch.special.ndtr(a),
     "choosing": lambda a, b: torch.where((a > b) & (b <= 1), a.relu(), b.clamp(-1, 0.5)),
+    "logic": lambda a, b: (
+        a * torch.logical_and(a, b.relu()) + b * torch.logical_or(-a.relu(), -b.relu())
+    ),
+    "fresh": lambda a, b: torch.tensor(1.0).add_(a.sum()) * b,
     "extremes": lambda a, b: torch.maximum(a, b) - torch.minimum(a, -b),
     "mixing": lambda a, b: torch.lerp(a, b, b.detach().sigmoid()).addcmul(a, b, value=0.5),
     "broadcast": lambda a, b: a * b[0] + b[:, :1] + a.mean() * b.sum(0),
@@ -61,7 +66,7 @@ def test_replay_matches_autograd(name, rows, columns):
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_common_operations_never_go_back_to_pytorch(name):
-    _, program = record(with_gradients(NATIVE[name]), torch.ones(2, 3, 4))
+    _, program = record(with_gradients(NATIVE[name]), list(torch.ones(2, 3, 4)), Recorder())
     assert all(isinstance(each.op, Op) for each in program.needed())
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from modelgrad import runs
+from modelgrad.compute.capture import engine
 from modelgrad.controllers.methods import task_return
 from modelgrad.controllers.mpc import Planner
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.world import World
 from modelgrad.deployment.guard import Guarded
+from modelgrad.deployment.onnx_file import write_onnx
 from modelgrad.deployment.predicting import Predictor, State
 from modelgrad.deployment.standalone import Standalone
 from modelgrad.errors import InputError
@@ -77,12 +79,8 @@ class Agent(ControlResult):
 
     def export(self, path: PathLike) -> None:
         """Write the controller as ONNX, or as C with its header, by the file's ending."""
-        from modelgrad.deployment.c_source import write_c
-        from modelgrad.deployment.onnx_file import write_onnx
-
         path = Path(path)
-        write = {".onnx": write_onnx, ".c": write_c}.get(path.suffix.lower())
-        if write is None:
+        if path.suffix.lower() not in (".onnx", ".c"):
             raise InputError(f"Cannot export to {path}: the name must end in .onnx or .c.")
         if not self.trained:
             raise InputError("This run has not learned a controller yet. Resume it first.")
@@ -92,9 +90,16 @@ class Agent(ControlResult):
                 "export. Train one in the same model, which takes no real step, and export that: "
                 "modelgrad.control(agent.model), or `modelgrad control RUN --out NEW`."
             )
-        write(Standalone(self._predictor.guarded), path)
+        controller = Standalone(self._predictor.guarded)
+        if path.suffix.lower() == ".onnx":
+            return write_onnx(controller, path)
+        if not engine():
+            raise InputError("C is written by the replay engine, which fails here. Export ONNX.")
+        from modelgrad.deployment.c_source import write_c
+
+        return write_c(controller, path)
 
     @cached_property
     def _predictor(self) -> Predictor:
         guarded = Guarded(self.controller, self.scaling)
-        return Predictor(guarded, self.settings["seed"])
+        return Predictor(guarded, self.settings["seed"], self.settings.get("eager", False))

@@ -43,7 +43,7 @@ def control(model: Model, **options: Any) -> Agent:
     imagined, critic = model.ensemble.snapshot(random.device), None
     metrics: Metrics = []
     asked = (getattr(settings, name) is not None for name in REGULATOR_OPTIONS)
-    with learning():
+    with learning(settings.eager):
         if model.signals.interface and not any(asked):
             settings = resolved(settings, model.signals)
             policy, critic = _learn_network(imagined, settings, width, random, metrics)

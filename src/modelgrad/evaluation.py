@@ -65,7 +65,8 @@ def evaluate(
     # A planner's time grows with every row, whether or not an episode still runs in it.
     copies = 1 if agent.method == "mpc" else min(COPIES, settings.episodes)
     kwargs = rendering(env, kwargs) if video else kwargs
-    with opened(env, kwargs, copies) as (envs, interface), learning(), ExitStack() as stack:
+    with opened(env, kwargs, copies) as (envs, interface), ExitStack() as stack:
+        stack.enter_context(learning(agent.settings.get("eager", False)))
         _check_fit(agent, interface)
         if video:
             envs = [stack.enter_context(filming(envs[0], video)), *envs[1:]]

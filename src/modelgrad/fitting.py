@@ -19,7 +19,7 @@ def fit(data: Trajectories, **options: Any) -> Model:
         raise InputError(f"Too few rows: fit needs {FEWEST_STEPS} steps, and has {data.steps}.")
     width = settings.width or default_width(data.signals)
     random = Random(settings.seed, choose_device(settings.device, width))
-    with learning():
+    with learning(settings.eager):
         if data.signals.interface is None:
             from modelgrad.identification.estimation import identify
 

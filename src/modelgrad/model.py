@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from modelgrad import runs
 from modelgrad.analysis.linearization import Point, StateSpace, linearize, operating_point
 from modelgrad.analysis.simulation import simulate
+from modelgrad.compute.runtime import learning
 from modelgrad.data.signals import Signals
 from modelgrad.deployment.model_env import ModelEnv, RewardFunction
 from modelgrad.models.dynamics import Architecture
@@ -44,7 +45,8 @@ class Model(FitResult):
         The result has a row for each row of `actions`, and begins with the given states.
         `actions[t]` is applied after state t. The prediction is the median of the members' runs.
         """
-        return simulate(self.ensemble, first_states, actions, disturbances)
+        with learning(self.settings.get("eager", False)):
+            return simulate(self.ensemble, first_states, actions, disturbances)
 
     def linearize(
         self,

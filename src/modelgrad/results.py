@@ -7,6 +7,7 @@ from typing import Any
 
 from modelgrad.analysis.evidence import Evidence
 from modelgrad.analysis.verdict import Trust, judge
+from modelgrad.compute.runtime import learning
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
 from modelgrad.data.scaling import Scaling
@@ -38,7 +39,8 @@ class FitResult:
     @cached_property
     def trust(self) -> Trust:
         """The verdict on how far this model can be trusted, with its reasons."""
-        return judge(self.ensemble, self.settings.get("signs"))
+        with learning(self.settings.get("eager", False)):
+            return judge(self.ensemble, self.settings.get("signs"))
 
 
 @dataclass(eq=False, repr=False)

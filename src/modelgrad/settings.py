@@ -98,6 +98,7 @@ class EvaluateSettings(EnvironmentSettings):
 @dataclass(frozen=True, kw_only=True)
 class LearningSettings(Settings):
     device: str = setting("auto", "'auto' uses a GPU for wide networks.", ("auto", "cpu", "cuda"))
+    eager: bool = setting(False, "Run every update as plain PyTorch, which is slower.")
     width: int | None = setting(
         None, "Units in a hidden layer. By default it grows with the task.", between=(4, 2048)
     )

@@ -1,15 +1,23 @@
 """Runs a function of fixed shapes many times, without PyTorch's cost for each small operation."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from modelgrad.compute.replay.program import Program
-from modelgrad.compute.replay.recorder import Recorder, Unrecordable
+from modelgrad.compute.runtime import EAGER
 
 Function = Callable[..., Sequence[Tensor]]
+Rerun = Callable[[], Sequence[Tensor]]
+
+# While a function is first run: what `as_python` hands its calls to.
+_handler: ContextVar[Callable[..., Tensor] | None] = ContextVar("handler", default=None)
 
 
 class Captured:
@@ -22,7 +30,7 @@ class Captured:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self._replays: dict[tuple, tuple[list[Tensor], Callable[[], Sequence[Tensor]]]] = {}
+        self._replays: dict[tuple, tuple[list[Tensor], Rerun]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Function]]:
         """A copy records anew, since a replay is tied to the memory of the original."""
@@ -36,53 +44,116 @@ class Captured:
                 slot.copy_(value)
             return replay()
         slots = [each.clone(memory_format=torch.contiguous_format) for each in inputs]
-        capture = _cuda_graph if slots[0].is_cuda else _cpu_program
+        capture = _eager if EAGER.get() else _cuda_graph if slots[0].is_cuda else _cpu_program
         results, replay = capture(self.function, slots)
         self._replays[shapes] = slots, replay
         return results
 
 
-def record(function: Function, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Program | None]:
-    """Run the function. Return its results, and a program that writes them anew from `inputs`."""
-    with Recorder() as recorder:
-        returned = function(*inputs)
-    results = [each.detach().clone(memory_format=torch.contiguous_format) for each in returned]
+def as_python(function: Callable[[Tensor], Tensor], argument: Tensor) -> Tensor:
+    """Call a user's function so that every replay calls it again, and its gradient too.
+
+    No recording can be trusted with it: it may branch, keep a count, or go through NumPy.
+    """
+    return _PythonCall.apply(function, argument)
+
+
+class _PythonCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Callable[[Tensor], Tensor], argument: Tensor) -> Tensor:
+        def call(argument: Tensor) -> Tensor:
+            with torch.enable_grad():
+                ctx.argument = argument.detach().clone().requires_grad_()
+                ctx.value = function(ctx.argument).float()
+            return ctx.value.detach().clone()
+
+        ctx.handler = _handler.get() or (lambda call, *tensors: call(*tensors))
+        return ctx.handler(call, argument)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[None, Tensor]:
+        def call(slope: Tensor) -> Tensor:
+            if not ctx.value.requires_grad:
+                return torch.zeros_like(ctx.argument)
+            return torch.autograd.grad(ctx.value, ctx.argument, slope, materialize_grads=True)[
+                0
+            ].clone()
+
+        return None, ctx.handler(call, *slopes)
+
+
+@cache
+def engine() -> ModuleType | None:
+    """The recorder's module, if a trial shows that it works with this PyTorch, Numba and CPU."""
+
+    def trial(a: Tensor) -> list[Tensor]:
+        a = a.detach().requires_grad_()
+        return [*torch.autograd.grad((a @ a).tanh().sum(), a)]
+
     try:
-        for result, source in zip(results, returned, strict=True):
-            recorder.program.copy(recorder.view(result), recorder.view(source))
-    except Unrecordable:
-        return results, None
-    return results, None if recorder.obstacle else recorder.program
+        from modelgrad.compute.replay import recorder
+
+        with torch.inference_mode(False), torch.enable_grad():
+            a = torch.zeros(70, 70, dtype=torch.float32)
+            (result,), program = recorder.record(trial, [a], recorder.Recorder())
+            a += torch.arange(70.0).sin() / 9
+            program.link()()  # type: ignore[union-attr]
+            if not result.allclose(trial(a)[0], rtol=1e-3, atol=1e-3):
+                raise ArithmeticError("its results are wrong")
+    except Exception as error:  # private parts that have moved can fail in any way
+        message = "Running as plain PyTorch, which is slower: the replay engine failed with %.200r."
+        logging.getLogger("modelgrad").warning(message, error)
+        return None
+    return recorder
 
 
-def _cpu_program(
-    function: Function, inputs: Sequence[Tensor]
-) -> tuple[Sequence[Tensor], Callable[[], Sequence[Tensor]]]:
-    results, program = record(function, inputs)
+def _eager(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Rerun]:
+    rerun = partial(_detached, function, inputs)
+    return rerun(), rerun
+
+
+def _detached(function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [each.detach() for each in function(*inputs)]
+
+
+@contextmanager
+def _handing_to(handler: Callable[..., Tensor]) -> Iterator[None]:
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+
+
+def _cpu_program(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Rerun]:
+    if not (module := engine()):
+        return _eager(function, inputs)
+    recorder = module.Recorder()
+    with _handing_to(recorder.call):
+        results, program = module.record(function, inputs, recorder)
     if program is None:
-        return results, lambda: [each.detach() for each in function(*inputs)]
-    calls = program.link()
-
-    # The calls hold bare addresses, so the program that owns the memory must live as long.
-    def replay(_owner: Program = program) -> Sequence[Tensor]:
-        for call in calls:
-            call()
-        return results
-
-    return results, replay
+        return results, partial(_detached, function, inputs)
+    run = program.link()
+    return results, lambda: run() or results
 
 
-def _cuda_graph(
-    function: Function, inputs: Sequence[Tensor]
-) -> tuple[Sequence[Tensor], Callable[[], Sequence[Tensor]]]:
+def _cuda_graph(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Rerun]:
     # The first run warms up cuBLAS and autograd on the stream that is then captured.
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream, graph, python_calls = torch.cuda.Stream(), torch.cuda.CUDAGraph(), []
+
+    def noted(call: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        python_calls.append(call)
+        return call(*tensors)
+
     stream.wait_stream(torch.cuda.current_stream())
     with _tensor_cores():
-        with torch.cuda.stream(stream):
-            first = [each.detach() for each in function(*inputs)]
+        with torch.cuda.stream(stream), _handing_to(noted):
+            first = _detached(function, inputs)
+        if python_calls:  # a graph cannot hold them
+            torch.cuda.current_stream().wait_stream(stream)
+            return first, partial(_detached, function, inputs)
         with torch.cuda.graph(graph, stream=stream):
-            results = [each.detach() for each in function(*inputs)]
+            results = _detached(function, inputs)
 
     def replay() -> Sequence[Tensor]:
         graph.replay()

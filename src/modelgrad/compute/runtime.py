@@ -15,6 +15,7 @@ GPU_WIDTH = 192
 MOST_THREADS = 4
 
 _allowed_threads = ContextVar("allowed_threads", default=1)
+EAGER = ContextVar("eager", default=False)
 
 
 def choose_device(name: str, width: int) -> torch.device:
@@ -26,18 +27,21 @@ def choose_device(name: str, width: int) -> torch.device:
 
 
 @contextmanager
-def learning() -> Iterator[None]:
+def learning(eager: bool = False) -> Iterator[None]:
     """Gradients on and one PyTorch thread, whatever the caller has set; restored afterwards.
 
     The operations left to PyTorch are too small to share out, and a fixed count keeps sums exact.
+    If `eager`, nothing that is first called meanwhile is replayed.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     token = _allowed_threads.set(max(threads, _allowed_threads.get()))
+    was_eager = EAGER.set(eager or EAGER.get())
     try:
         with torch.enable_grad():
             yield
     finally:
+        EAGER.reset(was_eager)
         _allowed_threads.reset(token)
         torch.set_num_threads(threads)
 
@@ -62,6 +66,3 @@ class Random:
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._noise, device=self.device)
-
-    def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._noise, device=self.device)

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from modelgrad.compute.capture import as_python
 from modelgrad.controllers.expression import Columns, Formula, parse
 from modelgrad.errors import InputError, suggest
 from modelgrad.models.ensemble import Ensemble
@@ -25,7 +26,7 @@ class Reward:
         if not (isinstance(given, str) or callable(given)):
             raise InputError(f"reward must be an expression or a function, not {given!r}.")
         adapt: Callable[..., Formula] = parse if isinstance(given, str) else _adapted
-        self.formula = adapt(given, self.names)
+        self.formula, self._is_text = adapt(given, self.names), isinstance(given, str)
         scales = scaling.states, scaling.actions, scaling.disturbances
         self.centres = [float(each) for scale in scales for each in scale.centre]
         self.units = [float(each) for scale in scales for each in scale.unit]
@@ -49,10 +50,13 @@ class Reward:
     def __call__(self, *parts: Float[Tensor, "time row _"]) -> PerStep:
         """From the states, the actions and the disturbances."""
         columns = zip(torch.cat(parts, -1).unbind(-1), self.units, self.centres, strict=True)
-        values = self._of([column * unit + centre for column, unit, centre in columns])
+        table = torch.stack([column * unit + centre for column, unit, centre in columns], -1)
+        values = self._of(table) if self._is_text else as_python(self._of, table)
         return ((values - self.centre) / self.unit)[..., None]
 
-    def _of(self, columns: Sequence[Tensor]) -> Float[Tensor, "time row"]:
+    def _of(self, table: Float[Tensor, "time row column"]) -> Float[Tensor, "time row"]:
+        # Copies, so that a function may change its arguments in place.
+        columns = (each.clone() for each in table.unbind(-1))
         return self.formula(dict(zip(self.names, columns, strict=True)))
 
     def _require(
@@ -66,7 +70,7 @@ class Reward:
     def _tried(self, table: Float[Tensor, "1 row column"]) -> Float[Tensor, "1 row"]:
         advice = f"It is given a PyTorch tensor for each of {', '.join(map(repr, self.names))}"
         try:
-            values = self._of(table.unbind(-1))
+            values = self._of(table)
         except (TypeError, RuntimeError, LookupError, AttributeError) as error:
             raise InputError(f"The reward function failed with {error!r}. {advice}.") from error
         if not (isinstance(values, Tensor) and values.shape == table.shape[:2]):

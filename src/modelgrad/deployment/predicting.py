@@ -11,6 +11,7 @@ from gymnasium import spaces
 from jaxtyping import Float
 
 from modelgrad.compute.capture import Captured
+from modelgrad.compute.runtime import learning
 from modelgrad.deployment.guard import ABSURD, FAULT_AFTER, Guarded
 from modelgrad.envs.spaces import flatten_observations, is_batch
 from modelgrad.errors import InputError, SensorFault
@@ -23,9 +24,11 @@ RECORDINGS = 16
 class Call:
     """One method of a guarded policy, recorded for a number of rows, with its inputs as arrays."""
 
-    def __init__(self, method: Callable[..., Any], rows: int, sizes: list[int]) -> None:
+    def __init__(
+        self, method: Callable[..., Any], rows: int, sizes: list[int], eager: bool
+    ) -> None:
         self._captured = Captured(lambda row: [torch.cat(method(*row.split(sizes, -1)), -1)])
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), learning(eager), torch.no_grad():
             self._packed = torch.zeros(rows, sum(sizes))
             # Recording rounds differently from replaying, so no caller gets the first result.
             self._captured(self._packed)
@@ -39,7 +42,8 @@ class Call:
 
 
 class Predictor:
-    def __init__(self, guarded: Guarded, seed: int) -> None:
+    def __init__(self, guarded: Guarded, seed: int, eager: bool) -> None:
+        self._eager = eager
         self.guarded, self._random = guarded, np.random.default_rng(seed)
         self._values, self._remembers = len(guarded.safe), guarded.policy.memory_size > 0
         space = guarded.signals.action_space
@@ -90,16 +94,13 @@ class Predictor:
 
     def _record(self, name: str, rows: int) -> Call:
         guarded = self.guarded
-        sizes = [len(guarded.layout.names), guarded.state_size]
-        if name == "follow":
-            return Call(
-                lambda seen, state, applied: [guarded.follow(seen, applied, state)],
-                rows,
-                [*sizes, self._values],
-            )
-        if name == "draw":
-            return Call(guarded, rows, [*sizes, guarded.policy.head.size])
-        return Call(lambda seen, state, _: guarded(seen, state), rows, [*sizes, 0])
+        method, extra = {
+            "decide": (lambda seen, state, _: guarded(seen, state), 0),
+            "draw": (guarded.forward, guarded.policy.head.size),
+            "follow": (lambda seen, state, used: [guarded.follow(seen, used, state)], self._values),
+        }[name]
+        sizes = [len(guarded.layout.names), guarded.state_size, extra]
+        return Call(method, rows, sizes, self._eager)
 
     def _flatten(self, observation: Any) -> tuple[Float[np.ndarray, "row observation"], bool]:
         layout = self.guarded.layout

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modelgrad.compute.capture import record
 from modelgrad.compute.replay.kernels import Op
 from modelgrad.compute.replay.program import Buffer, Instruction, View
+from modelgrad.compute.replay.recorder import Recorder, record
 
 
 class Formula(NamedTuple):
@@ -41,7 +41,7 @@ def lower(
     """Record a function of one row of each input. An output may take an input's name."""
     arguments = [torch.zeros(1, size) for size in inputs.values()]
     with torch.no_grad():
-        results, program = record(function, arguments)
+        results, program = record(function, arguments, Recorder())
     if program is None:
         raise NotImplementedError("This policy's operations depend on the values that it reads.")
     instructions = program.instructions = program.needed()
@@ -57,8 +57,7 @@ def lower(
     for buffer in buffers:
         if buffer.memory is None:
             buffer.memory = torch.zeros(buffer.size)
-    for call in program.link():
-        call()
+    program.link()()
     statements = _fuse(_varying(instructions, set(places)), set(places))
     return Routine(statements, places, _allocate(statements, places))
 
@@ -72,12 +71,12 @@ def views(formula: Formula | View) -> list[View]:
 def _varying(instructions: list[Instruction], varying: set[Buffer]) -> list[Statement]:
     """The instructions that write to a buffer which depends on the inputs, or is overwritten."""
     read: set[Buffer] = set()
-    for _, outputs, inputs in instructions:
+    for _, outputs, inputs, _ in instructions:
         sources = {view.buffer for view in inputs}
         read |= sources
         varying.update(v.buffer for v in outputs if sources & varying or v.buffer in read)
     statements = []
-    for op, outputs, inputs in instructions:
+    for op, outputs, inputs, _ in instructions:
         if any(view.buffer in varying for view in outputs):
             if not isinstance(op, Op):
                 raise NotImplementedError("This policy uses an operation that has no C form.")

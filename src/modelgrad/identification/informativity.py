@@ -5,8 +5,7 @@ from jaxtyping import Float, Int
 
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Trajectories
-from modelgrad.identification.sensitivity import Matrix
-from modelgrad.identification.subspace import regress, with_one
+from modelgrad.identification.regression import Matrix, regress, with_one
 
 MOST_ROWS, MOST_LAGS, MOST_REGRESSORS = 10_000, 20, 200
 # An action follows the states if they leave less than this share of what its own past leaves.

@@ -8,7 +8,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from modelgrad.identification.sensitivity import Cell, Matrix
+from modelgrad.identification.regression import Matrix
+from modelgrad.identification.sensitivity import Cell
 from modelgrad.identification.shooting import Errors, Segments
 from modelgrad.recipe import RECIPE
 

@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
+from modelgrad.identification.regression import Matrix
 from modelgrad.models.recurrent import BOUND, Recurrent
 
 # The hidden numbers start with a deviation of 1, and the hidden layer reads them up to this.
 HIDDEN_SPAN = 4.0
-
-Matrix = Float[np.ndarray, "_ _"]
 
 
 @dataclass(frozen=True)

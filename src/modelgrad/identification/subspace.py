@@ -5,27 +5,16 @@ in which its predicted futures vary are the hidden state, as in predictor-based 
 """
 
 import numpy as np
-import torch
 from jaxtyping import Float
 
 from modelgrad.data.replay import Replay
-from modelgrad.identification.sensitivity import HIDDEN_SPAN, Cell, Matrix
+from modelgrad.identification.regression import regress, with_one
+from modelgrad.identification.sensitivity import HIDDEN_SPAN, Cell
 from modelgrad.identification.shooting import arrivals
-from modelgrad.models.dynamics import ridge
 from modelgrad.recipe import RECIPE
 
 MOST_ROWS = 4000
 MOST_REGRESSORS = 200
-
-
-def regress(inputs: Matrix, targets: Matrix, strength: float = 1e-9) -> Matrix:
-    """Least-squares weights, with the bias as their last row."""
-    fitted = ridge(torch.from_numpy(inputs), torch.from_numpy(targets), strength)
-    return np.vstack(fitted)
-
-
-def with_one(inputs: Matrix) -> Matrix:
-    return np.hstack([inputs, np.ones((len(inputs), 1))])
 
 
 def guess_delays(replay: Replay, lags: int) -> tuple[int, ...]:

@@ -30,6 +30,6 @@ SECTIONS: list[Callable[[Evidence], Section | None]] = [
 
 
 def write_report(path: PathLike, run: Evidence) -> None:
-    with learning():
+    with learning(run.settings.get("eager", False)):
         sections = [section for make in SECTIONS if (section := make(run))]
     write_page(path, *overview.heading(run), sections)

@@ -74,7 +74,7 @@ def settings(run: Evidence) -> Section:
         rows.append(("Environment", _assignments(signals.interface.kwargs)))
     if run.model:
         rows.append(("Model", _assignments(vars(run.model.architecture))))
-    if run.fit_settings and run.policy:
+    if run.fit_settings and run.fit_settings != run.settings:
         rows.append(("Fitting", _assignments(run.fit_settings)))
     rows.append(("Controller" if run.policy else "Fitting", _assignments(run.settings)))
     return Section("Settings", table=Listing(("Part", "Settings"), rows))

@@ -71,7 +71,7 @@ def train(
         log = _tensorboard(tensorboard, stack) if tensorboard else lambda record: None
         collector = Collector(envs, journal, settings.seed)
         random = Random(settings.seed + journal.steps, device)
-        with learning():
+        with learning(settings.eager):
             rounds: Rounds = DIRECT.get(settings.method, ModelRounds)(
                 collector, settings, random, agent
             )
@@ -79,7 +79,8 @@ def train(
         with progress("Training", steps, "steps") as show:
             # A resumed run may have all its steps, and still have the last ones to learn from.
             while agent is None or _learned_steps(agent) < max(steps, journal.steps):
-                record = _round(rounds, collector, max(steps - journal.steps, 0))
+                with learning(settings.eager):
+                    record = _round(rounds, collector, max(steps - journal.steps, 0))
                 agent = rounds.agent()
                 agent.metrics = metrics = [*metrics, record]
                 if run:
@@ -97,8 +98,7 @@ def train(
 def _round(rounds: Rounds, collector: Collector, steps_left: int) -> dict[str, Any]:
     """Run one round, and return its line for the metrics."""
     started, finished = time.perf_counter(), len(collector.finished)
-    with learning():
-        figures = rounds.run(steps_left)
+    figures = rounds.run(steps_left)
     returns = [episode.total_reward for episode in collector.finished[finished:]]
     return figures | {
         "stage": "round",

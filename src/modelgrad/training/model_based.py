@@ -78,7 +78,7 @@ class ModelRounds:
         self._reconsider_kind(round(2 * effort * RECIPE.rounds.model_updates))
         policy = self.actor_critic.learn(self.fitter, round(effort * RECIPE.rounds.policy_updates))
 
-        model = Model(self.fitter.model.snapshot(), {}, list(self.fitter.metrics))
+        model = Model(self.fitter.model.snapshot(), dict(vars(settings)), list(self.fitter.metrics))
         critic = self.actor_critic.critic
         critic = critic and copy.deepcopy(critic).cpu()
         self._latest = Agent(policy, model.scaling, data, model, critic, dict(vars(settings)))

@@ -62,6 +62,8 @@ class Instruction(NamedTuple):
     op: Op | Callable[[], Callable[[], None]]
     outputs: Sequence[View]
     inputs: Sequence[View]
+    # Whether it runs even if nothing reads its outputs, as a call whose gradient is needed must.
+    kept: bool = False
 
 
 class Program:
@@ -148,14 +150,14 @@ class Program:
         kept = []
         for instruction in reversed(self.instructions):
             for view in instruction.outputs:
-                if view.buffer.memory is not None or view.buffer in read:
+                if instruction.kept or view.buffer.memory is not None or view.buffer in read:
                     read.update([each.buffer for each in instruction.inputs])
                     kept.append(instruction)
                     break
         return kept[::-1]
 
-    def link(self) -> list[Callable[[], None]]:
-        """Give the scratch buffers memory, and return the calls that run the program."""
+    def link(self) -> Callable[[], None]:
+        """Give the scratch buffers memory, and return the function that runs the program."""
         self.instructions = self.needed()
         _allocate(self.instructions)
         calls: list[Callable[[], None]] = []
@@ -164,7 +166,13 @@ class Program:
                 calls.append(_runner(_encode(list(group))))
             else:
                 calls.extend(each.op() for each in group if callable(each.op))
-        return calls
+
+        # The calls hold bare addresses, so the program that owns the memory must live as long.
+        def run(_owner: Program = self) -> None:
+            for call in calls:
+                call()
+
+        return run
 
 
 def _runner(code: Int[np.ndarray, "instruction 5 4"]) -> Callable[[], None]:
@@ -204,7 +212,7 @@ def _allocate(instructions: Sequence[Instruction]) -> None:
 
 def _encode(instructions: Sequence[Instruction]) -> Int[np.ndarray, "instruction 5 4"]:
     numbers: list[int] = []
-    for op, outputs, inputs in instructions:
+    for op, outputs, inputs, _ in instructions:
         numbers += (int(op), *outputs[0].shape)  # type: ignore[arg-type]
         for buffer, offset, _, (batch, row, column) in (*outputs, *inputs):
             assert buffer.memory is not None

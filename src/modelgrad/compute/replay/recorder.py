@@ -5,7 +5,7 @@ handed back to PyTorch, so any function of fixed shapes can be recorded.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -66,9 +66,15 @@ FLAG_FORMULAS: dict[str, Callable[..., Any]] = {
     "ne": lambda a, b: (Op.EQUAL, (Op.EQUAL, a, b), 0),
     "isnan": lambda a: (Op.EQUAL, (Op.EQUAL, a, a), 0),
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda a: (Op.EQUAL, a, 0)),
-    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: (MUL, a, b)),
-    **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: (MAX, a, b)),
+    "bitwise_and": lambda a, b: (MUL, a, b),
+    "bitwise_or": lambda a, b: (MAX, a, b),
+    "logical_and": lambda a, b: (MUL, _truth(a), _truth(b)),
+    "logical_or": lambda a, b: (MAX, _truth(a), _truth(b)),
 }
+
+
+def _truth(a: Tensor) -> Any:
+    return a if a.dtype == torch.bool else FLAG_FORMULAS["ne"](a, 0)
 
 
 def _bounded(a: Any, low: Any, high: Any) -> Any:
@@ -84,7 +90,8 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.program = Program()
-        self.obstacle: Unrecordable | None = None
+        self.obstacle: Exception | None = None
+        self._paused = False
         self._buffers: WeakKeyDictionary[Any, Buffer] = WeakKeyDictionary()
 
     @classmethod
@@ -93,12 +100,30 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not (func.is_view or self.obstacle):
-            try:
-                self._record(func, args, kwargs or {}, result)
-            except Unrecordable as obstacle:
-                self.obstacle = obstacle
+        if func is torch.ops.aten.lift_fresh.default and not self._paused:
+            # A tensor made from Python numbers must be fresh in each replay, since += changes it.
+            source, result = result, result.clone()
+            self._attempt(self._record, torch.ops.aten.clone.default, (source,), {}, result)
+        elif not (func.is_view or self._paused):
+            self._attempt(self._record, func, args, kwargs or {}, result)
         return result
+
+    def call(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Run a function unwatched, and record only the call."""
+        self._paused = True
+        try:
+            result = function(*tensors)
+            self._attempt(self._hand_back, function, tensors, {}, result)
+        finally:
+            self._paused = False
+        return result
+
+    def _attempt(self, method: Callable[..., None], *operation: Any) -> None:
+        try:
+            if not self.obstacle:
+                method(*operation)
+        except Exception as obstacle:  # also an operation whose arguments are not as expected
+            self.obstacle = obstacle
 
     def view(self, tensor: Tensor, is_result: bool = False) -> View:
         """Where a tensor's numbers are. Memory that no operation made outlives the program."""
@@ -183,7 +208,7 @@ class Recorder(TorchDispatchMode):
     def _hand_back(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         results = tree_leaves(result)
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        masked = torch.Tag.dynamic_output_shape in func.tags and (
+        masked = torch.Tag.dynamic_output_shape in getattr(func, "tags", ()) and (
             func.overloadpacket.__name__ != "index" or any(t.dtype == torch.bool for t in inputs)
         )
         if masked or not results or not all(isinstance(each, Tensor) for each in results):
@@ -202,7 +227,7 @@ class Recorder(TorchDispatchMode):
 
             return call
 
-        self.program.emit(Instruction(link, outputs, views))
+        self.program.emit(Instruction(link, outputs, views, kept=not hasattr(func, "tags")))
 
 
 class _Operand:
@@ -211,3 +236,18 @@ class _Operand:
 
     def value(self) -> Tensor:
         return self.view.tensor().to(self.dtype)
+
+
+def record(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], recorder: Recorder
+) -> tuple[list[Tensor], Program | None]:
+    """Run the function. Return its results, and a program that writes them anew from `inputs`."""
+    with recorder:
+        returned = function(*inputs)
+    results = [each.detach().clone(memory_format=torch.contiguous_format) for each in returned]
+    try:
+        for result, source in zip(results, returned, strict=True):
+            recorder.program.copy(recorder.view(result), recorder.view(source))
+    except Unrecordable:
+        return results, None
+    return results, None if recorder.obstacle else recorder.program
