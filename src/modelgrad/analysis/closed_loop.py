@@ -1,6 +1,6 @@
 """What the model expects of a regulator: its reach, and its step responses beside a PID's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 
 from modelgrad.controllers.world import imagine
+from modelgrad.models.responses import settling_time
 from modelgrad.regulation.linear import FeatureIndex
 from modelgrad.regulation.regulator import Regulator
 from modelgrad.regulation.world import RigWorld
@@ -19,8 +20,8 @@ CASES = {
     "Gain 130%": (1.3, 0),
     "One more step of delay": (1.0, 1),
 }
-# A step response has not settled if this share of the step is left in its last fifth.
-UNSETTLED = 0.1
+# A response has settled once it stays within this share of the step.
+SETTLED = 0.05
 # It is followed for this many times the rig's pace, within these numbers of rows.
 PACES, SHORTEST, LONGEST = 5, 50, 2000
 
@@ -95,20 +96,25 @@ def responses(world: RigWorld, regulator: Regulator, pid: Regulator) -> dict[str
     }
 
 
+def step_figures(record: Mapping[str, Any], key: str) -> Iterator[tuple[float, float, int | None]]:
+    """In each case, the first tracked state's mean error and overshoot, and the rows to settle."""
+    for states in record[key]["states"]:
+        errors = np.array(states[: len(record["set_points"])]).T - record["set_points"]
+        rows = int(settling_time(errors, SETTLED * abs(errors[0]).max()).max())
+        overshoot = max(0, -(errors[:, 0] / (errors[0, 0] or 1)).min())
+        yield abs(errors[:, 0]).mean(), overshoot, rows if rows < len(errors) else None
+
+
 def doubts(record: Mapping[str, Any]) -> list[str]:
     """A warning if a predicted response does not settle. A weak rig may rightly fall short."""
-    set_points = np.array(record["set_points"])[:, None]
-    errors = abs(np.array(record["controller"]["states"])[:, : len(set_points)] - set_points)
-    left = errors[..., -max(1, errors.shape[-1] // 5) :].mean(-1).sum(-1)
-    strong = np.array([gain >= 1 for gain, _ in CASES.values()])
-    failed = np.array(list(CASES))[strong & (left > UNSETTLED * errors[..., 0].sum(-1))]
-    if not len(failed):
-        return []
+    cases = zip(CASES.items(), step_figures(record, "controller"), strict=True)
+    failed = ", ".join(
+        name for (name, (gain, _)), (*_, rows) in cases if gain >= 1 and rows is None
+    )
+    advice = "See the report's step responses before you use this controller."
     return [
-        f"In the model, a step of the set point has not settled after {errors.shape[-1]} rows "
-        f"({', '.join(failed).lower()}). See the report's step responses before you use this "
-        "controller."
-    ]
+        f"In the model, a step of the set point does not settle ({failed.lower()}). {advice}"
+    ] * bool(failed)
 
 
 def _pid_gains(world: RigWorld, pid: Regulator) -> Float[np.ndarray, "tracked action 4"]:

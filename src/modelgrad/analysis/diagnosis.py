@@ -6,15 +6,13 @@ import numpy as np
 import torch
 
 from modelgrad.analysis.evidence import Evidence, forecasts
-from modelgrad.analysis.verdict import TOLERANCE
+from modelgrad.analysis.verdict import TOLERANCE, Trust
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import MOST_ROWS, held_out_rows
 from modelgrad.wording import count, number
 
-# The share of the rows, or of the rounds, that counts as the latest.
+# The share of the rounds that counts as the latest.
 LATEST = 0.25
-# About as far ahead as a controller's gradient looks.
-STEPS_AHEAD = 10
 # Raised this often in a step, a false end cuts most rollouts of an episode short.
 FALSE_ENDS = 0.02
 FEWEST_ENDS = 10
@@ -32,26 +30,19 @@ class Finding(NamedTuple):
 def diagnose(run: Evidence) -> list[Finding]:
     # A controller with an objective of its own does not use the learned reward.
     own_objective = run.settings.get("track") or run.settings.get("reward")
-    if run.model is None or run.policy is None or run.data.rewards is None or own_objective:
+    if not (run.model and run.trust and run.policy) or run.data.rewards is None or own_objective:
         return []
     model = run.model
-    checks = (_states(run), _reward(run, model), _ends(model), _critic(run), _forecast(run, model))
+    checks = [_states(run.trust), _reward(run, model), _ends(model)]
+    checks += [_critic(run), _forecast(run, model)]
     return [finding for finding in checks if finding]
 
 
-def _states(run: Evidence) -> Finding:
-    runs = run.free_runs
-    own = len(run.records("round")) > 1
-    latest = runs.rows >= (np.quantile(runs.rows, 1 - LATEST) if own else 0)
-    counted = runs.counted[:STEPS_AHEAD] & latest
-    errors = (runs.predicted - runs.real)[:STEPS_AHEAD][counted].astype(float)
-    error = float(np.sqrt((errors**2).mean()))
+def _states(trust: Trust) -> Finding:
     return Finding(
         "State model",
-        error <= TOLERANCE,
-        f"Over {count(int(counted.any(1).sum()), 'step')} from "
-        f"{'the latest states that the controller visited' if own else 'the collected states'}, "
-        f"the held-out error is {_percent(error)} of the states' spread.",
+        trust.holds_for >= trust.needed,
+        f"It holds for {count(trust.holds_for, 'step')}, and control needs about {trust.needed}.",
         "The state model is weak. Take more real steps; if that does not help, try a wider model, "
         "or the kind rnn in case the observation hides part of the state.",
     )

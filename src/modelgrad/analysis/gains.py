@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.responses import gain_pairs, standard_responses, stated_signs
+from modelgrad.models.responses import gain_pairs, settling_time, standard_responses, stated_signs
 
 # A response has settled if its last quarter moves it by less than this share of its peak.
 SETTLED = 0.1
@@ -86,5 +86,5 @@ def step_responses(model: Ensemble, stated: Mapping[str, int] | None) -> StepRes
 
 
 def _settles(responses: Float[np.ndarray, "time input state"]) -> Bool[np.ndarray, "input state"]:
-    late = np.ptp(responses[3 * len(responses) // 4 :], axis=0)
-    return late <= SETTLED * np.maximum(abs(responses).max(0), MATTERS)
+    band = SETTLED * np.maximum(abs(responses).max(0), MATTERS)
+    return settling_time(responses - responses[-1], band) <= 3 * len(responses) // 4

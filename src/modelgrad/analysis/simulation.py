@@ -9,9 +9,9 @@ from modelgrad.data.replay import Window
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.signals import Signals
 from modelgrad.errors import InputError
+from modelgrad.models.dynamics import BOUND
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import run_on
-from modelgrad.models.recurrent import BOUND
 
 
 @torch.no_grad()
@@ -37,7 +37,7 @@ def simulate(
     past = [rows[wanted.clamp(min=0)] for rows in (state_rows, action_rows, disturbance_rows)]
     valid = (wanted >= 0).float()[:, None, None].expand(-1, architecture.members, 1)
     carry = dynamics.start(Window.of(past[0], past[1], past[2], valid))
-    runs = run_on(dynamics, carry, action_rows[last:-1], disturbance_rows[last:-1])
+    runs = run_on(dynamics, carry, torch.cat([action_rows, disturbance_rows], -1)[last:-1])[1]
     return np.vstack([given, scaling.states.restore(np.median(runs.cpu().numpy(), axis=1)) + shift])
 
 

@@ -27,9 +27,10 @@ class Trust:
     verdict: str
     # Sentences for the user, the weightiest first.
     reasons: tuple[str, ...]
-    # For how many steps a held-out free run holds, out of how many were tried.
+    # For how many steps a held-out free run holds, out of how many were tried, and must.
     holds_for: int
     tried_for: int
+    needed: int
     # For a log: its step responses and gains, and each column's lowest and highest value.
     responses: StepResponses | None = None
     covered: dict[str, tuple[float, float]] | None = None
@@ -49,14 +50,15 @@ def judge(model: Ensemble, signs: Mapping[str, int] | None) -> Trust:
     if holds < needed:
         doubts, facts = [f"{holding} A controller needs about {needed}."], []
     if not is_log:
-        return Trust("caution" if doubts else "good", (*doubts, *facts), holds, tried)
+        return Trust("caution" if doubts else "good", (*doubts, *facts), holds, tried, needed)
 
     responses, covered = step_responses(model, signs), _covered(model)
     flaws = list(_flaws(model))
     doubts += [] if flaws else _doubts(model, responses)
     verdict = "unusable" if flaws else "caution" if doubts else "good"
     experiment = _experiment(model, covered) if flaws else ""
-    return Trust(verdict, (*flaws, *doubts, *facts), holds, tried, responses, covered, experiment)
+    reasons = (*flaws, *doubts, *facts)
+    return Trust(verdict, reasons, holds, tried, needed, responses, covered, experiment)
 
 
 def _holding(model: Ensemble) -> tuple[int, int]:

@@ -29,6 +29,10 @@ class Window(NamedTuple):
     # 1 where a real step leads on from this row.
     valid: Float[Tensor, "time row 1"]
 
+    @property
+    def inputs(self) -> Float[Tensor, "time row input"]:
+        return torch.cat([self.actions, self.disturbances], -1)
+
     def between(self, start: int | None, stop: int | None) -> "Window":
         return Window(*(part[start:stop] for part in self))
 

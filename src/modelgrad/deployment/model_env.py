@@ -104,7 +104,7 @@ class ModelEnv(gymnasium.Env):
         self, carry: Tensor, state: Tensor, action: Tensor, disturbance: Tensor, noise: Tensor
     ) -> Sequence[Tensor]:
         model = self.model
-        carry, following = model.dynamics.step(carry, action, disturbance, noise)
+        carry, (following,) = model.dynamics.run(carry, action[None], disturbance[None], noise)
         reward = model.rewards(torch.stack([state, following]), action[None], disturbance[None])
         outcomes = [model.outcomes.bounded(reward), model.outcomes.end_chance(following[None])]
         return carry, following, torch.cat(outcomes, -1)[0]

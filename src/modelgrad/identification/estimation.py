@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from jaxtyping import Float
-from torch import Tensor
 
 from modelgrad.compute.runtime import Random
 from modelgrad.data.replay import Replay
@@ -21,9 +19,9 @@ from modelgrad.identification.validation import CrossValidation, Spans
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.ensemble import Ensemble, holders
 from modelgrad.models.fitting import Fitter
-from modelgrad.models.free_run import free_runs
+from modelgrad.models.free_run import free_runs, sensor_noise
 from modelgrad.models.recurrent import Recurrent, radians
-from modelgrad.models.responses import standard_responses, stated_signs
+from modelgrad.models.responses import settling_time, standard_responses, stated_signs
 from modelgrad.progress import progress
 from modelgrad.recipe import RECIPE
 from modelgrad.settings import FitSettings
@@ -71,10 +69,11 @@ def identify(
         depth=1,
         delays=list(chosen.cell.delays),
         turning=turning,
-        settling=int(np.median([_settling(cell, spans.reach) for cell in chosen.cells])),
     )
     dynamics, metrics = Recurrent(signals, architecture, random.weights), validation.metrics
     model = _assembled(Ensemble(data, dynamics, random.weights), chosen.cells, replay)
+    settling = _settling(model, chosen.cell.reads[:size], spans.reach)
+    model.architecture = dynamics.architecture = replace(architecture, settling=settling)
     if model.reward_varies or model.terminates:
         metrics += _learn_outcomes(model, settings, random)
     if structure.room_for_units(chosen.cell) < width - chosen.cell.width:
@@ -103,16 +102,14 @@ def _spans(
     )
 
 
-def _settling(cell: Cell, reach: int) -> int:
+def _settling(model: Ensemble, reads: Float[np.ndarray, " state"], reach: int) -> int:
     """Rows until the step responses, or an integrator's slopes, stay within 5% of their ends."""
-    size, inputs = len(cell.radians), len(cell.delays)
-    arrived = np.repeat(np.eye(inputs + 1, inputs)[:, None] / 2, 2 * reach, 1)
-    opening = np.zeros(inputs + 1, int)
-    runs = cell.run(np.zeros((inputs + 1, 1, size)), arrived, opening, np.arange(2 * reach))
-    responses = runs[:-1] - runs[-1]
-    responses = np.where(cell.reads[:size], responses, np.diff(responses, axis=1, prepend=0))
-    away = abs(responses - responses[:, -1:]).max(0) > 0.05 * abs(responses).max((0, 1))
-    return int(min(np.flatnonzero(away.any(1)).max(initial=0) + 2, reach) + max(cell.delays))
+    delay = max(model.architecture.delays)
+    responses = standard_responses(model, 2 * reach + delay).swapaxes(0, 1)
+    responses = np.where(reads, responses, np.diff(responses, axis=0, prepend=0))
+    band = 0.05 * abs(responses).max((0, 2), keepdims=True)
+    times = settling_time(responses - responses[-1], band).max((1, 2))
+    return int(np.clip(np.median(times), 2, reach + delay))
 
 
 def _assembled(model: Ensemble, cells: Sequence[Cell], replay: Replay) -> Ensemble:
@@ -120,16 +117,8 @@ def _assembled(model: Ensemble, cells: Sequence[Cell], replay: Replay) -> Ensemb
     model.dynamics.calibrate(replay, model.scaling, first=False)
     for member, cell in enumerate(cells):
         cell.write(model.dynamics, member)
-    model.dynamics.noise.copy_(_sensor_noise(model, replay))
+    model.dynamics.noise.copy_(sensor_noise(model, replay))
     return model
-
-
-def _sensor_noise(model: Ensemble, replay: Replay) -> Float[Tensor, " state"]:
-    """Noise is at most the error of one step, and at most what a fourth difference leaves."""
-    states = replay.window(replay.spread_rows(3, 20_000), 3, 1).states
-    rough = (states.diff(n=4, dim=0)[0].square().mean(0) / math.comb(8, 4)).sqrt()
-    runs = free_runs(model, horizon=1)
-    return torch.minimum(rough, rough.new_tensor(runs.error(runs.predicted)[0]))
 
 
 def _learn_outcomes(model: Ensemble, settings: FitSettings, random: Random) -> list[dict]:

@@ -15,7 +15,8 @@ import torch
 from jaxtyping import Float, Int
 
 from modelgrad.identification.regression import Matrix
-from modelgrad.models.recurrent import BOUND, Recurrent
+from modelgrad.models.dynamics import BOUND
+from modelgrad.models.recurrent import Recurrent
 
 # The hidden numbers start with a deviation of 1, and the hidden layer reads them up to this.
 HIDDEN_SPAN = 4.0

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import torch
 from jaxtyping import Bool, Float, Int
 
 from modelgrad.data.replay import Replay, Window
@@ -19,8 +18,7 @@ Errors = Float[np.ndarray, "run kept state"]
 
 def arrivals(window: Window, delays: Sequence[int] = ()) -> Float[np.ndarray, "row time input"]:
     """The inputs as they leave their dead times. The longest delay's first rows are used up."""
-    inputs = torch.cat([window.actions, window.disturbances], -1).transpose(0, 1)
-    rows = inputs.double().cpu().numpy()
+    rows = window.inputs.transpose(0, 1).double().cpu().numpy()
     lead, length = max(delays, default=0), rows.shape[1]
     delays = delays or [0] * rows.shape[2]
     return np.stack([rows[:, lead - d : length - d, k] for k, d in enumerate(delays)], -1)

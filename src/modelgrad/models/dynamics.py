@@ -11,6 +11,9 @@ from modelgrad.data.replay import Replay, Window
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.signals import Signals
 
+# A run that diverges stops here, in standard units, so that it never overflows.
+BOUND = 1e4
+
 Carry = Float[Tensor, "row carry"]
 State = Float[Tensor, "row state"]
 
@@ -54,6 +57,7 @@ class Dynamics(nn.Module):
     def __init__(self, signals: Signals, architecture: Architecture) -> None:
         super().__init__()
         self.architecture, self.state_size = architecture, len(signals.states)
+        self.input_sizes = [len(signals.actions), len(signals.disturbances)]
         self.carry_size = self.state_size + architecture.latent
         self.register_buffer("change", torch.ones(self.state_size))
 
@@ -90,14 +94,25 @@ class Dynamics(nn.Module):
         """
         raise NotImplementedError
 
+    def run(
+        self,
+        carry: Carry,
+        actions: Float[Tensor, "time row action"],
+        disturbances: Float[Tensor, "time row disturbance"],
+        noise: State | None = None,
+    ) -> tuple[Carry, Float[Tensor, "time row state"]]:
+        """The last carry, and the state after each step: the one loop outside `imagine`."""
+        states = []
+        for action, disturbance in zip(actions, disturbances, strict=True):
+            carry, state = self.step(carry, action, disturbance, noise)
+            carry = carry.clamp(-BOUND, BOUND)
+            states.append(carry[:, : self.state_size] if noise is None else state)
+        return carry, torch.stack(states)
+
     def free_run(self, window: Window, start: int) -> Float[Tensor, "time row state"]:
         """Predict the states after row `start` from the actions and disturbances alone."""
-        carry, states = self.start(window.between(None, start + 1)), []
-        future = window.between(start, -1)
-        for action, disturbance in zip(future.actions, future.disturbances, strict=True):
-            carry, state = self.step(carry, action, disturbance)
-            states.append(state)
-        return torch.stack(states)
+        carry, future = self.start(window.between(None, start + 1)), window.between(start, -1)
+        return self.run(carry, future.actions, future.disturbances)[1]
 
     def disagreement(
         self,

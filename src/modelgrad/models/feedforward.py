@@ -25,7 +25,7 @@ class FeedForward(Dynamics):
         self, signals: Signals, architecture: Architecture, generator: torch.Generator
     ) -> None:
         super().__init__(signals, architecture)
-        inputs = self.state_size + len(signals.actions) + len(signals.disturbances)
+        inputs = self.state_size + sum(self.input_sizes)
         sizes = [inputs, architecture.width, architecture.width, 2 * self.state_size]
         self.network = Network(sizes, generator, architecture.members, gated=True, scale=0.6)
         self.invariants = Invariants(self.state_size)

@@ -1,5 +1,6 @@
 """Free runs: predictions from a start and the inputs alone."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,6 @@ from modelgrad.compute.runtime import learning
 from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import Carry, Dynamics
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.recurrent import BOUND
 
 # Steps that are recorded once and replayed, and the shortest run for which that pays.
 CHUNK, FEWEST_REPLAYED = 16, 200
@@ -20,30 +20,20 @@ CHUNK, FEWEST_REPLAYED = 16, 200
 MOST_ROWS = 20_000
 
 
-@torch.no_grad()
 def run_on(
-    dynamics: Dynamics,
-    carry: Carry,
-    actions: Float[Tensor, "time row action"],
-    disturbances: Float[Tensor, "time row disturbance"],
-) -> Float[Tensor, "time row state"]:
-    """The state after each step from this carry. A run that diverges is held at a bound."""
+    dynamics: Dynamics, carry: Carry, inputs: Float[Tensor, "time row input"]
+) -> tuple[Carry, Float[Tensor, "time row state"]]:
+    """A long run without gradients, replayed in chunks."""
 
-    def advance(carry: Carry, actions: Tensor, disturbances: Tensor) -> tuple[Carry, Tensor]:
-        states = []
-        for action, disturbance in zip(actions, disturbances, strict=True):
-            carry = dynamics.step(carry, action, disturbance)[0].clamp(-BOUND, BOUND)
-            states.append(carry[:, : dynamics.state_size])
-        return carry, torch.stack(states)
+    def advance(carry: Carry, inputs: Tensor) -> tuple[Carry, Tensor]:
+        return dynamics.run(carry, *inputs.split(dynamics.input_sizes, -1))
 
-    replayed = Captured(advance) if len(actions) >= FEWEST_REPLAYED else advance
-    states = carry.new_empty(len(actions), len(carry), dynamics.state_size)
+    replayed = Captured(advance) if len(inputs) >= FEWEST_REPLAYED else advance
+    states = carry.new_empty(len(inputs), len(carry), dynamics.state_size)
     with learning(), torch.no_grad():
-        for first in range(0, len(actions), CHUNK):
-            chunk = slice(first, first + CHUNK)
-            run = replayed if first + CHUNK <= len(actions) else advance
-            carry, states[chunk] = run(carry, actions[chunk], disturbances[chunk])
-    return states
+        for chunk, out in zip(inputs.split(CHUNK), states.split(CHUNK), strict=True):
+            carry, out[:] = (replayed if len(chunk) == CHUNK else advance)(carry, chunk)
+    return carry.clone(), states
 
 
 @dataclass(frozen=True)
@@ -96,8 +86,7 @@ def free_runs(model: Ensemble, horizon: int | None = None) -> FreeRuns:
     steps = window.between(history, -1)
     counted = (steps.valid * (steps.holder == steps.holder[0])).cumprod(0)[..., 0] > 0
     carry = model.dynamics.start(window.between(None, history + 1).repeated(members))
-    inputs = (part.repeat(1, members, 1) for part in (steps.actions, steps.disturbances))
-    predicted = run_on(model.dynamics, carry, *inputs)
+    predicted = run_on(model.dynamics, carry, steps.repeated(members).inputs)[1]
     return FreeRuns(
         rows,
         replay.holders[rows],
@@ -106,3 +95,11 @@ def free_runs(model: Ensemble, horizon: int | None = None) -> FreeRuns:
         real=window.states[history + 1 :].cpu().numpy(),
         members=predicted.unflatten(1, (members, -1)).transpose(0, 1).cpu().numpy(),
     )
+
+
+def sensor_noise(model: Ensemble, replay: Replay) -> Float[Tensor, " state"]:
+    """Noise is at most the error of one step, and at most what a fourth difference leaves."""
+    states = replay.window(replay.spread_rows(3, 20_000), 3, 1).states
+    rough = (states.diff(n=4, dim=0)[0].square().mean(0) / math.comb(8, 4)).sqrt()
+    runs = free_runs(model, horizon=1)
+    return torch.minimum(rough, rough.new_tensor(runs.error(runs.predicted)[0]))

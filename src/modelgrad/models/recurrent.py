@@ -12,10 +12,7 @@ from modelgrad.compute.network import Network
 from modelgrad.data.replay import Replay, Window
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.signals import Signals
-from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State, ridge
-
-# A run that diverges stops here, in standard units, so that it never overflows.
-BOUND = 1e4
+from modelgrad.models.dynamics import BOUND, Architecture, Carry, Dynamics, State, ridge
 
 Core = Float[Tensor, "row core"]
 
@@ -49,7 +46,7 @@ class Recurrent(Dynamics):
         states, members = self.state_size, architecture.members
         self.core_size = core = states + architecture.latent
         self.carry_size = core + sum(architecture.delays)
-        self.input_size = len(signals.actions) + len(signals.disturbances)
+        self.input_size = sum(self.input_sizes)
         features = core + 2 * len(architecture.turning) + self.input_size
         hidden = [architecture.width] * architecture.depth
         self.cell = Network([features, *hidden, core], generator, members, linear_path=False)
@@ -73,7 +70,7 @@ class Recurrent(Dynamics):
 
     def start(self, past: Window) -> Carry:
         rows = past.between(-self.architecture.history - 1, None)
-        inputs = torch.cat([rows.actions, rows.disturbances], -1)
+        inputs = rows.inputs
         waiting = inputs[0, :, :0]
         for column, delay in enumerate(self.architecture.delays):
             waiting = torch.cat([waiting, inputs[0, :, column, None].expand(-1, delay)], -1)

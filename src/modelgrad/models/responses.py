@@ -5,10 +5,12 @@ from itertools import product
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from modelgrad.data.signals import Signals
 from modelgrad.errors import InputError, suggest
+from modelgrad.models.dynamics import Carry, Dynamics
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import run_on
 
@@ -16,21 +18,42 @@ from modelgrad.models.free_run import run_on
 STARTS, NUDGE = 8, 0.5
 
 
+def step_response(
+    dynamics: Dynamics,
+    carry: Carry,
+    held: Float[Tensor, "row input"],
+    nudges: Float[Tensor, "nudge input"],
+    steps: int,
+) -> Float[np.ndarray, "time row nudge state"]:
+    """To a unit step along each nudge: the difference between one up and one down from `held`."""
+    inputs = (held[:, None, None] + torch.stack([-nudges, nudges])).flatten(0, 2)
+    carry = carry.repeat_interleave(2 * len(nudges), 0)
+    runs = run_on(dynamics, carry, inputs.expand(steps, -1, -1))[1]
+    down, up = runs.unflatten(1, (len(held), 2, -1)).unbind(2)
+    return ((up - down) / (2 * nudges.norm(dim=1, keepdim=True)).clamp(min=1e-6)).cpu().numpy()
+
+
 @torch.no_grad()
-def standard_responses(model: Ensemble) -> Float[np.ndarray, "member time input state"]:
-    signals, architecture, replay = model.signals, model.architecture, model.replay()
-    actions, inputs = len(signals.actions), len(signals.actions + signals.disturbances)
-    rows = replay.spread_rows(architecture.history, STARTS)
-    shape = (architecture.members, 2, inputs, len(rows))
-    past = replay.window(np.broadcast_to(rows, shape).ravel(), architecture.history, 0)
-    nudges = NUDGE * torch.stack([-torch.eye(inputs), torch.eye(inputs)])[:, :, None]
-    held = nudges.to(past.states.device).expand(*shape, -1).flatten(0, -2)
-    held = held.expand(max(3 * model.settling // 2, 8), -1, -1)
-    runs = run_on(
-        model.dynamics, model.dynamics.start(past), held[..., :actions], held[..., actions:]
-    )
-    down, up = runs.unflatten(1, shape).mean(4).permute(2, 1, 0, 3, 4).double().cpu().numpy()
-    return np.pad((up - down) / (2 * NUDGE), [(0, 0), (1, 0), (0, 0), (0, 0)])
+def standard_responses(
+    model: Ensemble, steps: int | None = None
+) -> Float[np.ndarray, "member time input state"]:
+    """Around the mean input, averaged over starts from all over the data. Time 0 is the step."""
+    dynamics, shape, replay = model.dynamics, model.architecture, model.replay()
+    rows = np.tile(replay.spread_rows(shape.history, STARTS), shape.members)
+    past = replay.window(rows, shape.history, 0)
+    held, steps = 0 * past.inputs[-1], steps or max(3 * model.settling // 2, 8)
+    nudges = NUDGE * torch.eye(held.shape[1], device=held.device)
+    runs = step_response(dynamics, dynamics.start(past), held, nudges, steps)
+    means = runs.reshape(steps, shape.members, -1, *runs.shape[2:]).mean(2, dtype=float)
+    return np.pad(means.swapaxes(0, 1), [(0, 0), (1, 0), (0, 0), (0, 0)])
+
+
+def settling_time(
+    errors: Float[np.ndarray, "time *each"], band: np.ndarray | float
+) -> Int[np.ndarray, "*each"]:
+    """The first time from which the errors stay within the band."""
+    outside = ~(abs(errors) <= band)
+    return np.asarray(np.where(outside.any(0), len(errors) - outside[::-1].argmax(0), 0))
 
 
 def stated_signs(signals: Signals, signs: Mapping[str, int] | None) -> dict[tuple[int, int], int]:

@@ -9,11 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from modelgrad.controllers.world import Objective, Rollout, Scenario
+from modelgrad.models.dynamics import BOUND
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import PerStep
 from modelgrad.recipe import RECIPE
 from modelgrad.regulation.limits import Limits
-from modelgrad.regulation.plant import FAR, Plant
+from modelgrad.regulation.plant import Plant
 from modelgrad.regulation.scenarios import Exogenous, ScenarioSampler
 from modelgrad.regulation.task import Task
 
@@ -25,7 +26,7 @@ class Costs(Objective):
         self, model: Ensemble, task: Task, plant: Plant, limits: Limits, sampler: ScenarioSampler
     ) -> None:
         def tensor(values: np.ndarray) -> Tensor:
-            return model.dynamics.change.new_tensor(values.clip(-FAR, FAR))
+            return model.dynamics.change.new_tensor(values.clip(-BOUND, BOUND))
 
         self.model, self.task, self.pace, self.sampler = model, task, plant.pace, sampler
         self.forfeit, self.picker = (

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 from scipy.linalg import solve_discrete_are
-from scipy.signal import lfilter
 
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.regulation.filters import filtered, transition
 from modelgrad.regulation.plant import Plant
 from modelgrad.regulation.regulator import Regulator
 
@@ -43,35 +43,22 @@ class FeatureIndex:
             np.zeros((self.size, self.actions)), np.zeros((len(self.tracked), self.actions))
         )
 
-    def chain(
-        self, signals: Float[np.ndarray, "time signal"]
-    ) -> Float[np.ndarray, "time stage signal"]:
-        """The signals and their gaps over one episode, as the regulator would see them."""
-        stages, feed = [signals], signals - signals[0]
-        for speed in 1 / self.lags:
-            filtered = lfilter([0, speed], [1, speed - 1], feed, axis=0)
-            stages.append(feed - filtered)
-            feed = filtered
-        return np.stack(stages, 1)
-
 
 def logged_chain(model: Ensemble, places: FeatureIndex) -> Chain:
     """The chain of the states, the disturbances and the last action, at every row of the data."""
     data, scaling = model.data, model.scaling
-    observed = np.hstack(
-        [
-            scaling.states.standardize(data.states),
-            scaling.disturbances.standardize(data.disturbances),
-        ]
+    earlier = np.arange(len(data.states)) - 1
+    earlier[data.first_rows] += 1
+    columns = {
+        "states": data.states,
+        "disturbances": data.disturbances,
+        "actions": data.actions[earlier],
+    }
+    signals = np.hstack(
+        [getattr(scaling, role).standardize(each) for role, each in columns.items()]
     )
-    actions = scaling.actions.standardize(data.actions)
     return np.concatenate(
-        [
-            places.chain(
-                np.hstack([observed[rows], np.vstack([actions[rows][:1], actions[rows][:-1]])])
-            )
-            for rows in data.episodes()
-        ]
+        [filtered(signals[rows].astype(float), places.lags) for rows in data.episodes()]
     )
 
 
@@ -151,10 +138,7 @@ def _linear_model(
     inputs += [chain[rows, :, states:-actions].reshape(len(rows), -1), np.ones((len(rows), 1))]
     change = own[rows + 1, 0, :states] - own[rows, 0, :states]
     weights = np.linalg.lstsq(np.hstack(inputs), change, rcond=1e-6)[0][: size + actions].T
-    # Each stage loses what the next one gains, and the first gains the signals' own change.
-    speeds = 1 / places.lags
-    passing = np.diag([1, *(1 - speeds)]) + np.diag([0, *speeds[:-1]], -1)
-    system = np.pad(np.kron(passing, np.eye(width)), ((0, 0), (0, actions)))
+    system = np.pad(np.kron(transition(places.lags), np.eye(width)), ((0, 0), (0, actions)))
     identity = np.eye(size + actions)
     changes = np.vstack([weights, identity[size:] - identity[states:width]])
     system[: 2 * width] += np.vstack([changes, changes])

@@ -5,21 +5,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
 
-from modelgrad.compute.capture import Captured
 from modelgrad.compute.runtime import Random
 from modelgrad.data.replay import Replay
-from modelgrad.models.dynamics import Carry, ridge
+from modelgrad.models.dynamics import ridge
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.free_run import run_on, sensor_noise
+from modelgrad.models.responses import step_response
 from modelgrad.regulation.task import Task, usual_range
 
 # Tests for each member, and the most steps that one lasts.
 TESTS, LONGEST_HOLD = 64, 1500
 # The least share of tests that must come to rest, for the rig to count as settling by itself.
 SETTLING_SHARE = 0.15
-# No number in a sound carry is this large. Holding them to it keeps an unstable model finite.
-FAR = 1e3
 
 
 @dataclass(frozen=True)
@@ -68,92 +66,45 @@ def characterize(model: Ensemble, replay: Replay, task: Task, random: Random) ->
     scaling, data, members = model.scaling, model.data, model.architecture.members
     logged = scaling.states.standardize(data.states)
     covered, bounds = usual_range(logged), scaling.actions.standardize(task.bounds)
-    tests = _StepTests(model, replay, random.numpy.choice(data.step_rows, TESTS))
+    starts = random.numpy.choice(data.step_rows, TESTS)
     # Half of the tests hold a logged action, since the bounds may reach far beyond the log.
-    held = scaling.actions.standardize(data.actions[tests.rows]).clip(*bounds)
+    held = scaling.actions.standardize(data.actions[starts]).clip(*bounds)
     held[::2] = random.numpy.uniform(bounds[0], bounds[1], held[::2].shape)
     held[:2] = bounds
-    course, rested = tests.hold(tests.start, held)
+    # Every member plays every test: from a row of the data, with that row's disturbances held.
+    held, starts = np.tile(held, (members, 1)), np.tile(starts, members)
+    past = replay.window(starts, model.architecture.history, 0)
+    start, inputs = model.dynamics.start(past), past.inputs[-1]
+    inputs[:, : held.shape[1]] = torch.from_numpy(held)
+    steps = min(LONGEST_HOLD, max(50, int(data.lengths.max()), 2 * model.architecture.settling))
+    rested, course = run_on(model.dynamics, start, inputs.expand(steps, -1, -1))
 
     focus = task.tracked or list(range(logged.shape[1]))
-    widths, late = np.ptp(covered, axis=0), course[-len(course) // 4 :]
+    widths, late = np.ptp(covered, axis=0), course[-steps // 4 :].cpu().numpy()
     ends = late.mean(0)
     inside = abs(ends - covered.mean(0)) <= 0.6 * widths
     calm = (inside & (np.ptp(late, axis=0) <= 0.1 * widths))[:, focus].all(1)
     settles = bool(calm.mean() >= SETTLING_SHARE) and _spread_out(ends[calm][:, focus])
     if settles:
-        states, actions = ends[calm], np.tile(held, (members, 1))[calm]
-        rows = np.tile(tests.rows, members)[calm]
+        states, actions, rows = ends[calm], held[calm], starts[calm]
     else:
         rows = random.numpy.choice(data.step_rows, members * TESTS)
         states = logged[rows].clip(*covered)
         actions = scaling.actions.standardize(data.actions[rows]).clip(*bounds)
 
-    start, counted = (rested, calm) if settles else (tests.start, np.ones_like(calm))
-    gains = np.stack(
-        [tests.gain(start, held, index, bounds, counted) for index in range(held.shape[1])], 1
+    start, counted = (rested, calm) if settles else (start, np.ones_like(calm))
+    nudges = start.new_tensor(
+        np.eye(held.shape[1], inputs.shape[1]) * np.ptp(bounds, axis=0)[:, None] / 10
     )
+    gains = np.median(step_response(model.dynamics, start, inputs, nudges, steps)[:, counted], 1)
     effects = abs(gains * np.ptp(bounds, axis=0)[:, None] / 2).max(1)[:, focus]
     pace = int((effects >= np.minimum(0.63 * effects.max(0), 1)).argmax(0).max()) + 1
     off = scaling.actions.standardize(np.zeros(held.shape[1]).clip(*task.bounds))
     early, final = gains[pace - 1], gains[-1 if settles else pace - 1]
-    return Plant(
-        settles, states, actions, rows, covered, bounds, off, pace, early, final, _noise(replay)
-    )
+    noise = sensor_noise(model, replay).cpu().numpy()
+    return Plant(settles, states, actions, rows, covered, bounds, off, pace, early, final, noise)
 
 
 def _spread_out(rests: Float[np.ndarray, "point state"]) -> bool:
     """False where every test falls to one place, as a pendulum does that was logged upright."""
     return bool(rests.std(0).max() > 0.05)
-
-
-class _StepTests:
-    """Every member plays every test: from a row of the data, with that row's disturbances held."""
-
-    def __init__(self, model: Ensemble, replay: Replay, rows: Int[np.ndarray, " test"]) -> None:
-        self.dynamics, self.rows, self.members = model.dynamics, rows, model.architecture.members
-        past = replay.window(np.tile(rows, self.members), model.architecture.history, 0)
-        self.start, self.disturbances = self.dynamics.start(past), past.disturbances[-1].clone()
-        self.steps = min(
-            LONGEST_HOLD, max(50, int(model.data.lengths.max()), 2 * model.architecture.settling)
-        )
-        self._advance = Captured(self._step)
-
-    def _step(self, carry: Carry, action: Tensor) -> tuple[Carry, Tensor]:
-        return self.dynamics.step(carry.clamp(-FAR, FAR), action, self.disturbances)
-
-    def hold(
-        self, carry: Carry, actions: Float[np.ndarray, "test action"]
-    ) -> tuple[Float[np.ndarray, "time row state"], Carry]:
-        action, course = carry.new_tensor(np.tile(actions, (self.members, 1))), []
-        for _ in range(self.steps):
-            carry, state = self._advance(carry, action)
-            course.append(state.clone())
-        return torch.stack(course).cpu().numpy(), carry.clone()
-
-    def gain(
-        self,
-        carry: Carry,
-        actions: Float[np.ndarray, "test action"],
-        index: int,
-        bounds: Float[np.ndarray, "2 action"],
-        counted: np.ndarray,
-    ) -> Float[np.ndarray, "time state"]:
-        """The median response to a unit step of one action."""
-        nudge = np.ptp(bounds, axis=0) / 10 * (np.arange(actions.shape[1]) == index)
-        up, down = (self.hold(carry, actions + sign * nudge)[0] for sign in (1, -1))
-        return np.median((up - down)[:, counted], axis=1) / max(2 * nudge[index], 1e-6)
-
-
-def _noise(replay: Replay) -> Float[np.ndarray, " state"]:
-    """The part of each measurement that the rows before and after it cannot explain."""
-    side = 4
-    window = replay.window(replay.step_rows[:: 1 + len(replay.step_rows) // 5000], side, side)
-    around = [window.states[:side], window.states[side + 1 :], window.actions, window.disturbances]
-    inputs = torch.cat([each.transpose(0, 1).flatten(1) for each in around], 1)
-    weights, bias = ridge(inputs, window.states[side], 1e-9)
-    misses = window.states[side] - inputs @ weights - bias
-    # The neighbours' own noise is in each miss too, by as much as they were leant on.
-    size = window.states.shape[-1]
-    leant = weights[: 2 * side * size].view(2 * side, size, size).diagonal(dim1=1, dim2=2)
-    return (misses.square().mean(0) / (1 + leant.square().sum(0))).sqrt().cpu().numpy()

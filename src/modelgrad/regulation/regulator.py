@@ -16,6 +16,7 @@ from modelgrad.controllers.heads import BoxHead, Outputs, Scalar
 from modelgrad.controllers.policy import Action, Decision, Memory, Observation, Policy
 from modelgrad.data.observation import ObservationLayout
 from modelgrad.data.signals import Signals
+from modelgrad.regulation.filters import advance
 
 Tracked = Float[Tensor, "row tracked"]
 Features = Float[Tensor, "row feature"]
@@ -48,9 +49,8 @@ class Reading(NamedTuple):
 class Regulator(Policy):
     """Observes the states, the disturbances, and a set point for each tracked state.
 
-    Those and the last action pass down a chain of ever slower filters with these `lags`. The gaps
-    between neighbouring filters are the signals' recent past, and vanish at rest. The memory is a
-    flag, the last action, the integrator and the filters.
+    Those and the last action pass down a chain of filters with these `lags`. The memory is a flag,
+    the last action, the integrator and the filters.
     """
 
     history = 3
@@ -172,9 +172,9 @@ class Regulator(Policy):
         # The aims move with a limited state, so their gaps would be a hidden derivative of it.
         signals = torch.cat([states, disturbances, set_points, last], -1)
         filters = torch.lerp(torch.cat([signals] * len(self.shape["lags"]), -1), filters, started)
-        gaps = torch.cat([signals, filters[:, : -self.signal_size]], -1) - filters
+        gaps, filters = advance(signals, filters, self.speeds)
         features = torch.cat([states, disturbances, aims, last, gaps, error, error], -1)
-        return Reading(features, error, torch.addcmul(filters, gaps, self.speeds))
+        return Reading(features, error, filters)
 
     def _within_limits(self, error: Tracked, states: Float[Tensor, "row state"]) -> Tracked:
         """Cut the error down to what can be made up before a limit is met."""

@@ -8,12 +8,12 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Action, Memory, Observation, Policy
 from modelgrad.controllers.world import Inputs, Scenario, World
 from modelgrad.data.replay import Replay
-from modelgrad.models.dynamics import Carry
+from modelgrad.models.dynamics import BOUND, Carry
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.recipe import RECIPE
 from modelgrad.regulation.costs import Costs
 from modelgrad.regulation.limits import Limits
-from modelgrad.regulation.plant import FAR, Plant
+from modelgrad.regulation.plant import Plant
 from modelgrad.regulation.scenarios import ScenarioSampler
 from modelgrad.regulation.task import Task
 
@@ -66,4 +66,4 @@ class RigWorld(World):
         observation = self.task.layout.join(
             state + outside.noise, outside.coming, outside.set_points
         )
-        return torch.cat([inner.clamp(-FAR, FAR), action, arrived], -1), observation
+        return torch.cat([inner.clamp(-BOUND, BOUND), action, arrived], -1), observation

@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 
+from modelgrad.analysis.closed_loop import SETTLED, step_figures
 from modelgrad.analysis.evidence import Evidence, Record
 from modelgrad.report.content import (
     ACCENT,
@@ -21,8 +22,6 @@ from modelgrad.report.content import (
 from modelgrad.wording import number
 
 CONTROLLERS = {"pid": ("PID", ACCENT), "controller": ("This controller", MODEL)}
-# A response has settled once it stays within this share of the step.
-SETTLED = 0.05
 
 
 def responses(run: Evidence) -> Section | None:
@@ -71,22 +70,11 @@ def _plot(record: Record, role: str, index: int, name: str, case: int) -> Plot:
 
 def _scores(record: Record) -> Listing:
     """For the first tracked state."""
-    rows: list[list[Cell]] = []
-    for (index, case), (key, (label, _)) in product(
-        enumerate(record["cases"]), reversed(CONTROLLERS.items())
-    ):
-        errors = np.array(record[key]["states"][index][0]) - record["set_points"][0]
-        left = errors / (errors[0] or 1)
-        settling = len(left) - int(np.argmax(abs(left[::-1]) > SETTLED))
-        overshoot = f"{max(0, -left.min()):.0%}"
-        rows.append(
-            [
-                case,
-                label,
-                abs(errors).mean(),
-                overshoot,
-                settling if settling < len(left) else "not yet",
-            ]
-        )
+    rows: list[list[Cell]] = [
+        [case, label, error, f"{overshoot:.0%}", "not yet" if rows is None else rows]
+        for index, case in enumerate(record["cases"])
+        for key, (label, _) in reversed(CONTROLLERS.items())
+        for error, overshoot, rows in [list(step_figures(record, key))[index]]
+    ]
     error = f"Mean error of {record['states'][0]}"
     return Listing(("Rig", "Controller", error, "Overshoot", f"Rows to within {SETTLED:.0%}"), rows)
