@@ -150,7 +150,7 @@ def test_each_member_gets_its_own_rows_at_every_time():
 def test_choices_are_drawn_with_their_probabilities():
     choices, chances = Choices([3, 2]), torch.tensor([0.2, 0.0, 0.8, 0.4, 0.6])
     noise = torch.randn(20_000, 5, generator=torch.Generator().manual_seed(0))
-    drawn = choices.sample(chances, noise)
+    drawn = choices.sample(chances.expand_as(noise), noise)
     assert (drawn.sum(1) == 2).all()
     torch.testing.assert_close(drawn.mean(0), chances, atol=0.01, rtol=0)
     assert choices.best(torch.tensor([1.0, 3, 3, -1, -2])).tolist() == [0, 1, 0, 1, 0]

@@ -177,3 +177,8 @@ def test_a_diverging_policy_is_rolled_back(data):
     world = World(agent.model.ensemble, agent.model.ensemble.replay(), Return(agent.model.ensemble))
     Gradient(world, agent.policy, None, Hyperparameters(50, 32, 1e3, None), Random(0)).learn(40)
     assert torch.equal(agent.policy.network.weights[0], before)
+
+
+def test_a_wrong_shape_fails_in_the_tests():
+    with pytest.raises(TypeError, match="next_values"):
+        lambda_returns(torch.ones(3, 2), torch.ones(3, 2), torch.ones(3, 1), 0.5)

@@ -30,7 +30,7 @@ def test_the_kernel_agrees_with_the_cell_and_with_autograd():
     model = mg.Model(Ensemble(data, Recurrent(data.signals, shape, generator), generator))
     cell.write(model.ensemble.dynamics, 0)
     # The first two rows lack some of their history.
-    replay, rows = Replay(data, model.scaling, np.zeros(40)), np.array([0, 2, 20])
+    replay, rows = Replay(data, model.scaling, np.zeros(40, int)), np.array([0, 2, 20])
 
     segments, window = Segments.at(replay, rows, delays, 3, 6, 6), replay.window(rows, 5, 6)
     errors = (model.ensemble.dynamics.free_run(window, 5) - window.states[6:]).transpose(0, 1)

@@ -5,6 +5,7 @@ from logged import lag, log, noise, rmse, steps
 
 import modelgrad as mg
 from modelgrad.compute.runtime import Random
+from modelgrad.models.responses import settling_time
 from modelgrad.models.selection import new_fitter
 from modelgrad.settings import ModelSettings
 
@@ -108,3 +109,8 @@ def test_linearize_holds_the_dead_time():
 def test_linearize_names_what_is_wrong(room, options, message):
     with pytest.raises(mg.InputError, match=message):
         room.linearize(**options)
+
+
+def test_a_settling_time_is_the_first_row_that_stays_within_the_band():
+    errors = np.array([[1, 0, 0], [0, 0, 0], [-0.2, 0, 0], [0.1, 0, np.nan]])
+    assert settling_time(errors, 0.1).tolist() == [3, 0, 4]

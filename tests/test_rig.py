@@ -15,6 +15,7 @@ import modelgrad as mg
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.world import imagine
 from modelgrad.regulation.design import Design
+from modelgrad.regulation.filters import advance, filtered
 from modelgrad.regulation.task import read_task
 from modelgrad.settings import ControlSettings
 
@@ -247,3 +248,11 @@ def test_an_unusable_model_is_refused_with_the_experiment_to_run():
 def test_bad_options_are_named(model, options, message):
     with pytest.raises(mg.InputError, match=message):
         mg.control(model, **{"track": ["T"]} | options)
+
+
+def test_the_logs_filters_are_the_regulators():
+    lags, signals = np.array([1.0, 1, 2, 4]), np.random.default_rng(0).normal(size=(200, 2))
+    filters, speeds = torch.tensor(signals[:1]).repeat(1, 4), torch.tensor(1 / lags.repeat(2))
+    for signal, expected in zip(signals, filtered(signals, lags), strict=True):
+        gaps, filters = advance(torch.tensor(signal[None]), filters, speeds)
+        np.testing.assert_allclose(gaps.view(4, 2), expected[1:], atol=1e-7)

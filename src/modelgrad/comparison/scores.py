@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Real
 from scipy import stats
 
 from modelgrad.settings import CompareSettings
@@ -84,7 +84,7 @@ class Comparison:
 
     def curve(
         self, method: str, by: Literal["steps", "seconds"]
-    ) -> tuple[Float[np.ndarray, " point"], Estimate]:
+    ) -> tuple[Real[np.ndarray, " point"], Estimate]:
         """The score from the point at which every seed has one. A score holds until the next."""
         runs = self.finished[method]
         marks = [getattr(run, by) for run in runs]

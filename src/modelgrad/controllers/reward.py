@@ -54,7 +54,7 @@ class Reward:
         values = self._of(table) if self._is_text else as_python(self._of, table)
         return ((values - self.centre) / self.unit)[..., None]
 
-    def _of(self, table: Float[Tensor, "time row column"]) -> Float[Tensor, "time row"]:
+    def _of(self, table: Float[Tensor, "time row column"]) -> Tensor:
         # Copies, so that a function may change its arguments in place.
         columns = (each.clone() for each in table.unbind(-1))
         return self.formula(dict(zip(self.names, columns, strict=True)))

@@ -94,7 +94,7 @@ class ModelEnv(gymnasium.Env):
         reward = (
             self.reward(before, action, after)
             if self.reward
-            else scaling.rewards.restore(np.array(reward)).item()
+            else scaling.rewards.restore(np.array([reward])).item()
         )
         terminated = model.terminates and end_chance > 0.5
         return after, float(reward), terminated, self._steps >= self.max_steps, {}

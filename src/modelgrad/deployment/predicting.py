@@ -54,7 +54,7 @@ class Predictor:
         self._turn = threading.Lock()
 
     def predict(
-        self, observation: Any, state: State | None, episode_start: Any, deterministic: bool
+        self, observation: Any, state: Any, episode_start: Any, deterministic: bool
     ) -> tuple[Any, State | None]:
         flat, batched = self._flatten(observation)
         with self._turn:
@@ -76,7 +76,7 @@ class Predictor:
             self._check(flat, state, misses, action, following)
         return action, following
 
-    def follow(self, observation: Any, applied: Any, state: State | None) -> State | None:
+    def follow(self, observation: Any, applied: Any, state: Any) -> State | None:
         flat, _ = self._flatten(observation)
         try:
             values = np.asarray(applied, float).reshape(len(flat), self._values)
@@ -116,7 +116,7 @@ class Predictor:
             ) from error
         return flat, batched
 
-    def _fill(self, call: Call, flat: np.ndarray, state: State | None, episode_start: Any) -> None:
+    def _fill(self, call: Call, flat: np.ndarray, state: Any, episode_start: Any) -> None:
         call.centred[:] = flat - self.guarded.centre
         try:
             if state is None or not self._remembers:

@@ -109,8 +109,8 @@ class Cell:
 
     def run(
         self,
-        measured: Float[np.ndarray, "run history+1 state"],
-        arrived: Float[np.ndarray, "run history+time input"],
+        measured: Float[np.ndarray, "run past state"],
+        arrived: Float[np.ndarray, "run step input"],
         opening: Int[np.ndarray, " run"],
         times: Int[np.ndarray, " kept"],
         slopes: Float[np.ndarray, "run kept state weight"] | None = None,

@@ -28,8 +28,8 @@ def arrivals(window: Window, delays: Sequence[int] = ()) -> Float[np.ndarray, "r
 class Segments:
     """The first four fields are the arguments of `Cell.run`."""
 
-    measured: Float[np.ndarray, "run history+1 state"]
-    arrived: Float[np.ndarray, "run history+time input"]
+    measured: Float[np.ndarray, "run past state"]
+    arrived: Float[np.ndarray, "run step input"]
     opening: Int[np.ndarray, " run"]
     times: Int[np.ndarray, " kept"]
     real: Float[np.ndarray, "run kept state"]

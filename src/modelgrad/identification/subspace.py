@@ -106,7 +106,7 @@ class Autoregression:
         span = np.insert(self.span, [size] * latent, [[-HIDDEN_SPAN], [HIDDEN_SPAN]], 1)
         return Cell(flat, stride, reads, self.radians, span, self.delays)
 
-    def _responses(self, steps: int) -> Float[np.ndarray, "regressor steps*state"]:
+    def _responses(self, steps: int) -> Float[np.ndarray, "regressor coming"]:
         """How each regressor bears on the coming states, if the inputs from now on are 0."""
         columns = self.rows.shape[2]
         past, responses = np.eye(len(self.weights)), []

@@ -62,11 +62,11 @@ class Ensemble(nn.Module):
 
     def rewards(
         self,
-        states: Float[Tensor, "time+1 row state"],
+        states: Float[Tensor, "visited row state"],
         actions: Float[Tensor, "time row action"],
         disturbances: Float[Tensor, "time row disturbance"],
     ) -> PerStep:
-        """The predicted reward of each step, all in standard units."""
+        """The predicted reward of each step between the states, all in standard units."""
         change = self.dynamics.relative(states[1:] - states[:-1])
         return self.outcomes.reward(states[:-1], actions, disturbances, change)
 

@@ -31,8 +31,11 @@ def run_on(
     replayed = Captured(advance) if len(inputs) >= FEWEST_REPLAYED else advance
     states = carry.new_empty(len(inputs), len(carry), dynamics.state_size)
     with learning(), torch.no_grad():
-        for chunk, out in zip(inputs.split(CHUNK), states.split(CHUNK), strict=True):
-            carry, out[:] = (replayed if len(chunk) == CHUNK else advance)(carry, chunk)
+        for first in range(0, len(inputs), CHUNK):
+            chunk = inputs[first : first + CHUNK]
+            carry, states[first : first + CHUNK] = (replayed if len(chunk) == CHUNK else advance)(
+                carry, chunk
+            )
     return carry.clone(), states
 
 
@@ -54,7 +57,7 @@ class FreeRuns:
 
     def error(
         self, predicted: Float[np.ndarray, "#time run state"]
-    ) -> Float[np.ndarray, "time state"]:
+    ) -> Float[np.ndarray, "reached state"]:
         """The root-mean-square error at each horizon that some run reaches."""
         squares = np.where(self.counted[..., None], (predicted - self.real).astype(float) ** 2, 0)
         counts = self.counted.sum(1)

@@ -8,14 +8,14 @@ from modelgrad.recipe import RECIPE
 Values = Float[Tensor, "*row value"]
 
 
-def mean_and_log_spread(outputs: Float[Tensor, "*row 2*value"]) -> tuple[Values, Values]:
+def mean_and_log_spread(outputs: Float[Tensor, "*row output"]) -> tuple[Values, Values]:
     mean, spread = outputs.chunk(2, -1)
     low, high = RECIPE.model.log_spread
     return mean, low + (high - low) * (spread + 0.5).sigmoid()
 
 
 def loss_and_error(
-    outputs: Float[Tensor, "*row 2*value"], target: Values
+    outputs: Float[Tensor, "*row output"], target: Values
 ) -> tuple[Float[Tensor, "*row 1"], Float[Tensor, "*row 1"]]:
     """The beta-NLL of Seitzer et al. (2022) with beta 1/2, and the squared error.
 

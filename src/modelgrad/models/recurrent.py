@@ -37,7 +37,7 @@ class Recurrent(Dynamics):
     # From the state to the radians of each angle that turns.
     radians: Float[Tensor, "state angle"]
     # From new inputs and waiting ones to those that arrive now and those that still wait.
-    conveyor: Float[Tensor, "input+waiting input+waiting"]
+    conveyor: Float[Tensor, "place place"]
 
     def __init__(
         self, signals: Signals, architecture: Architecture, generator: torch.Generator
@@ -172,7 +172,7 @@ def _by_member(
     return torch.bmm(rows.unflatten(0, (len(weights), -1)), weights).flatten(0, 1)
 
 
-def _conveyor(delays: Sequence[int]) -> Float[Tensor, "input+waiting input+waiting"]:
+def _conveyor(delays: Sequence[int]) -> Float[Tensor, "place place"]:
     """Each input passes through a place for each row of its delay, and then out."""
     conveyor, free = torch.zeros(2 * [len(delays) + sum(delays)]), len(delays)
     for column, delay in enumerate(delays):

@@ -66,7 +66,9 @@ class Costs(Objective):
             cost = cost - self.reward_weight * self._reward(states, rollout.actions, outside)
         return -cost, torch.ones_like(cost)
 
-    def _reward(self, states: States, actions: Tensor, outside: Exogenous) -> PerStep:
+    def _reward(
+        self, states: Float[Tensor, "visited row state"], actions: Tensor, outside: Exogenous
+    ) -> PerStep:
         """The reward, less the members' disagreement about the states that earn it."""
         # The last actions would pay their full price for effects that the rollout cuts off, and
         # the policy would learn to spend too little. Their price counts as far as they are seen.

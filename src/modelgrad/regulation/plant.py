@@ -55,7 +55,7 @@ class Plant:
     def ranges(self) -> Float[np.ndarray, " action"]:
         return np.ptp(self.bounds, axis=0).clip(1e-6)
 
-    def at_rest(self, tracked: list[int]) -> Float[np.ndarray, "tracked state+action"]:
+    def at_rest(self, tracked: list[int]) -> Float[np.ndarray, "tracked column"]:
         """How the states and the actions at rest move with the tracked states."""
         rests = torch.from_numpy(np.hstack([self.states, self.actions]))
         return ridge(rests[:, tracked], rests)[0].numpy()

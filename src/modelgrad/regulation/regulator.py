@@ -31,10 +31,10 @@ class PlainHead(BoxHead):
         super().__init__(size)
         self.outputs = size
 
-    def forward(self, outputs: Outputs, noise: Action | None = None) -> Action:
+    def forward(self, outputs: Outputs, noise: Outputs | None = None) -> Outputs:
         return outputs if noise is None else outputs + self.SPREAD * noise
 
-    def log_probability(self, outputs: Outputs, noise: Action) -> Scalar:
+    def log_probability(self, outputs: Outputs, noise: Outputs) -> Scalar:
         return -((self(outputs, noise).detach() - outputs) / self.SPREAD).square().sum(-1, True) / 2
 
 
