@@ -10,7 +10,7 @@ run: .venv/.installed
 	$(BIN)/modelgrad evaluate runs/pendulum
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

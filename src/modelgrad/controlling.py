@@ -1,13 +1,9 @@
 """`control`: a controller from a model, with no further real step."""
 
 import json
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from modelgrad.agent import Agent
-from modelgrad.analysis import closed_loop
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.methods import new_critic, new_learner, new_policy, resolved, task_return
@@ -18,16 +14,14 @@ from modelgrad.controllers.world import World
 from modelgrad.errors import InputError
 from modelgrad.model import Model
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.progress import progress
+from modelgrad.progress import recording
 from modelgrad.recipe import RECIPE
-from modelgrad.regulation.design import Design
+from modelgrad.regulating import learn_regulator
 from modelgrad.results import Metrics
 from modelgrad.settings import ControlSettings
 
 # Any of these asks for a regulator, even in an environment's model.
 REGULATOR_OPTIONS = ("track", "bounds", "rates", "limits", "settle", "weights", "safe")
-
-log = logging.getLogger("modelgrad")
 
 
 def control(model: Model, **options: Any) -> Agent:
@@ -48,7 +42,7 @@ def control(model: Model, **options: Any) -> Agent:
             settings = resolved(settings, model.signals)
             policy, critic = _learn_network(imagined, settings, width, random, metrics)
         else:
-            policy = _learn_regulator(imagined, settings, random, metrics)
+            policy = learn_regulator(imagined, settings, random, metrics)
     saved = json.loads(json.dumps(vars(settings), default=_plain), parse_constant=lambda _: None)
     return Agent(
         policy.cpu(), model.scaling, model.data, model, critic and critic.cpu(), saved, metrics
@@ -70,43 +64,9 @@ def _learn_network(
     policy.change.copy_(model.dynamics.change)
     critic = new_critic(world, settings, random)
     updates = settings.updates or RECIPE.policy.updates[settings.method]
-    with _recording(updates, metrics) as record:
+    with recording(updates, metrics) as record:
         new_learner(world, policy, critic, settings, random).learn(updates, record)
     return policy, critic
-
-
-def _learn_regulator(
-    model: Ensemble, settings: ControlSettings, random: Random, metrics: Metrics
-) -> Policy:
-    def note(sentences: list[str], level: int) -> None:
-        for text in sentences:
-            metrics.append({"stage": "note", "text": text})
-            log.log(level, text)
-
-    design = Design(model, settings, random)
-    note(design.world.task.notes, logging.WARNING)
-    if not design.world.limits.attainable:
-        note(
-            ["No operating point lies within the limits, so they may not be kept."], logging.WARNING
-        )
-    note(closed_loop.reach(design.world), logging.INFO)
-    with _recording(design.updates, metrics) as record:
-        regulator, pid = design.learn(record)
-    if pid:
-        metrics.append(closed_loop.responses(design.world, regulator, pid))
-        note(closed_loop.doubts(metrics[-1]), logging.WARNING)
-    return regulator
-
-
-@contextmanager
-def _recording(updates: int, metrics: Metrics) -> Iterator[Callable[..., None]]:
-    with progress("Training the controller", updates, "updates") as show:
-
-        def record(done: int, imagined_reward: float) -> None:
-            metrics.append({"stage": "control", "update": done, "reward": imagined_reward})
-            show(done, imagined_reward=imagined_reward)
-
-        yield record
 
 
 def _plain(value: Any) -> Any:

@@ -26,3 +26,14 @@ def progress(title: str, total: int, unit: str) -> Iterator[Callable[..., None]]
             display.update(task, completed=done, description=text.replace("_", " "))
 
         yield show
+
+
+@contextmanager
+def recording(updates: int, metrics: list[dict]) -> Iterator[Callable[..., None]]:
+    with progress("Training the controller", updates, "updates") as show:
+
+        def record(done: int, imagined_reward: float) -> None:
+            metrics.append({"stage": "control", "update": done, "reward": imagined_reward})
+            show(done, imagined_reward=imagined_reward)
+
+        yield record

@@ -12,3 +12,11 @@ def number(value: float | None) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which it has at least one, or for minutes and above, two."""
+    units = {"days": 86400, "hours": 3600, "minutes": 60, "s": 1, "ms": 1e-3, "µs": 1e-6}
+    fitting = (name for name, size in units.items() if seconds >= size * (0.99995 + (size > 1)))
+    unit = next(fitting, "µs")
+    return f"{seconds / units[unit]:.4g} {unit}"

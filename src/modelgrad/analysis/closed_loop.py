@@ -1,13 +1,15 @@
 """What the model expects of a regulator: its reach, and its step responses beside a PID's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 
+from modelgrad.analysis.verdict import Verdict
 from modelgrad.controllers.world import imagine
+from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.responses import settling_time
 from modelgrad.regulation.linear import FeatureIndex
 from modelgrad.regulation.regulator import Regulator
@@ -130,3 +132,11 @@ def _pid_gains(world: RigWorld, pid: Regulator) -> Float[np.ndarray, "tracked ac
 def _listed(values: np.ndarray) -> list:
     """With no more digits than float32 has, to keep the run's metrics short."""
     return values.astype(np.float32).astype(str).astype(float).tolist()
+
+
+def regulator_verdict(
+    policy: Regulator, model: Ensemble | None, metrics: Sequence[Mapping[str, Any]]
+) -> Verdict:
+    records = [each for each in metrics if each["stage"] == "responses"]
+    reasons = [doubt for record in records[-1:] for doubt in doubts(record)]
+    return Verdict("caution", (*reasons, "Its margins have not been tested."))

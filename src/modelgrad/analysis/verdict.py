@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,12 +21,21 @@ FEWEST_SETTLINGS = 4
 MOST_NAMED = 4
 
 
-@dataclass(frozen=True)
-class Trust:
+@dataclass(frozen=True, repr=False)
+class Verdict:
     # "good", "caution" or "unusable".
     verdict: str
     # Sentences for the user, the weightiest first.
     reasons: tuple[str, ...]
+    # What to do next, if the verdict is unusable.
+    experiment: str = field(default="", kw_only=True)
+
+    def __repr__(self) -> str:
+        return " ".join([f"{self.verdict.capitalize()}.", *self.reasons, self.experiment]).strip()
+
+
+@dataclass(frozen=True, repr=False)
+class Trust(Verdict):
     # For how many steps a held-out free run holds, out of how many were tried, and must.
     holds_for: int
     tried_for: int
@@ -34,11 +43,6 @@ class Trust:
     # For a log: its step responses and gains, and each column's lowest and highest value.
     responses: StepResponses | None = None
     covered: dict[str, tuple[float, float]] | None = None
-    # What to run on the rig, if the verdict is unusable.
-    experiment: str = ""
-
-    def __repr__(self) -> str:
-        return " ".join([f"{self.verdict.capitalize()}.", *self.reasons, self.experiment]).strip()
 
 
 def judge(model: Ensemble, signs: Mapping[str, int] | None) -> Trust:
@@ -58,7 +62,7 @@ def judge(model: Ensemble, signs: Mapping[str, int] | None) -> Trust:
     verdict = "unusable" if flaws else "caution" if doubts else "good"
     experiment = _experiment(model, covered) if flaws else ""
     reasons = (*flaws, *doubts, *facts)
-    return Trust(verdict, reasons, holds, tried, needed, responses, covered, experiment)
+    return Trust(verdict, reasons, holds, tried, needed, responses, covered, experiment=experiment)
 
 
 def _holding(model: Ensemble) -> tuple[int, int]:

@@ -13,23 +13,12 @@ import click
 import modelgrad as mg
 from modelgrad import settings
 from modelgrad.cli import messages
-from modelgrad.cli.flags import Columns, Command, flag, flags, given
+from modelgrad.cli.flags import flag, flags, given
 from modelgrad.cli.outputs import check_file, check_run, check_table
+from modelgrad.cli.reading import READING, reading_flags
 from modelgrad.errors import InputError
 from modelgrad.settings import Range
 
-# The arguments of `read`.
-READING: dict[str, tuple[Any, str]] = {
-    "states": (Columns, 'The measured columns. With a short name: "T=Temperature (degC)".'),
-    "actions": (Columns, "The columns that a controller will set."),
-    "disturbances": (Columns, "Measured inputs that no controller can set."),
-    "reward": (str, "The column with the reward that each row's action earned."),
-    "time": (str, "The column that says when each row was taken."),
-    "time_unit": (str, "The unit of a time column of numbers: ns, us, ms, s, min, h or d."),
-    "episode": (str, "A column whose value changes where a new episode starts."),
-    "dt": (float, "Seconds from row to row. With --time, the log is resampled to it."),
-    "angles": (Columns, "The states that wrap, as th, th=deg, th=rad or th=PERIOD."),
-}
 PATH = click.Path(path_type=Path, readable=False)
 # The key under which a command leaves advice on how to go on if it is cut short.
 GO_ON = "modelgrad.go_on"
@@ -59,12 +48,6 @@ class Commands(click.Group):
             if GO_ON in ctx.meta:
                 error.add_note(ctx.meta[GO_ON])
             raise
-
-
-def reading_flags(command: Command) -> Command:
-    for name, (kind, help) in reversed(READING.items()):
-        command = flag(name, kind, help)(command)
-    return command
 
 
 def output(metavar: str, help: str, required: bool = True) -> Any:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from click import echo, style
 
+from modelgrad.wording import duration
+
 if TYPE_CHECKING:
     from modelgrad import Agent, Model, Trajectories
     from modelgrad.comparison.scores import Comparison
@@ -55,7 +57,7 @@ def excited(signal: Mapping[str, Any], actions: Sequence[str], file: Path) -> No
 
 
 def was_read(data: Trajectories) -> None:
-    apart = f", {data.signals.dt:g} s apart" if data.signals.dt else ""
+    apart = f", {duration(data.signals.dt)} apart" if data.signals.dt else ""
     echo(f"Read {_size(data)}{apart}.")
     _list("Note:", data.notes)
 

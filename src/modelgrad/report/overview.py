@@ -8,7 +8,7 @@ from modelgrad.analysis.evidence import Evidence
 from modelgrad.controllers.shaping import Shaping
 from modelgrad.data.signals import ROLES
 from modelgrad.report.content import Badge, Cell, Listing, Section
-from modelgrad.wording import count, number
+from modelgrad.wording import count, duration, number
 
 NAMES_IN_TITLE, MOST_NAMES, MOST_NOTES = 3, 30, 30
 
@@ -29,7 +29,7 @@ def heading(run: Evidence) -> tuple[str, str]:
 def verdict(run: Evidence) -> Section:
     facts: dict[str, Cell] = {"Real steps": run.data.steps, "Episodes": len(run.data.lengths)}
     if run.data.signals.dt:
-        facts["One step"] = f"{run.data.signals.dt:.4g} s"
+        facts["One step"] = duration(run.data.signals.dt)
     if run.tested_return is not None:
         facts["Tested return"] = run.tested_return
     elif rounds := run.records("round", "return"):
