@@ -78,7 +78,7 @@ class FeedForward(Dynamics):
         return state, state
 
     def loss(self, window: Window) -> tuple[Float[Tensor, "1 row 1"], Float[Tensor, "1 row 1"]]:
-        return loss_and_error(self.network(self._inputs(window))[None], self._target(window))
+        return loss_and_error(self.network(self._inputs(window))[None], self._target(window)[None])
 
     def _inputs(self, window: Window) -> Float[Tensor, "row input"]:
         return torch.cat([window.states[0], window.actions[0], window.disturbances[0]], -1)
