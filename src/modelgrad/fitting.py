@@ -15,8 +15,14 @@ def fit(data: Trajectories, **options: Any) -> Model:
     settings = FitSettings.of(options)
     if not isinstance(data, Trajectories):
         raise InputError(f"fit takes what collect or read returns, not a {type(data).__name__}.")
+    notes: list[str] = []
+    if data.signals.interface is None and data.steps >= FEWEST_STEPS:
+        from modelgrad.identification.screening import screen
+
+        data, notes = screen(data)
     if data.steps < FEWEST_STEPS:
-        raise InputError(f"Too few rows: fit needs {FEWEST_STEPS} steps, and has {data.steps}.")
+        need = f"Too few rows: fit needs {FEWEST_STEPS} steps, and has {data.steps}."
+        raise InputError(" ".join([need, *notes]))
     width = settings.width or default_width(data.signals)
     random = Random(settings.seed, choose_device(settings.device, width))
     with learning(settings.eager):
@@ -27,4 +33,5 @@ def fit(data: Trajectories, **options: Any) -> Model:
         else:
             fitter = fit_environment(data, settings, random)
             ensemble, metrics = fitter.model, fitter.metrics
-    return Model(ensemble.snapshot(), vars(settings), metrics)
+    findings = [{"stage": "note", "text": text} for text in notes]
+    return Model(ensemble.snapshot(), vars(settings), [*findings, *metrics])

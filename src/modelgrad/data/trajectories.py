@@ -29,6 +29,8 @@ class Trajectories:
     terminated: Bool[np.ndarray, " episode"]
     # What was done to the data on its way in, as sentences for the user.
     notes: tuple[str, ...] = ()
+    # Where each row of a log stands in its file.
+    row_numbers: Int[np.ndarray, " row"] | None = None
 
     def __repr__(self) -> str:
         return (
@@ -40,6 +42,16 @@ class Trajectories:
     def steps(self) -> int:
         """The number of transitions."""
         return len(self.states) - len(self.lengths)
+
+    @property
+    def columns(self) -> Float[np.ndarray, "row column"]:
+        """The states, the actions and the disturbances, side by side."""
+        return np.hstack([self.states, self.actions, self.disturbances])
+
+    @property
+    def numbering(self) -> Int[np.ndarray, " row"]:
+        """What to call each row in a message."""
+        return np.arange(len(self.states)) if self.row_numbers is None else self.row_numbers
 
     @property
     def last_rows(self) -> Int[np.ndarray, " episode"]:
