@@ -10,7 +10,9 @@ from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
+from modelgrad.deployment.safeguards import Safeguards, for_network
 from modelgrad.regulation.regulator import Regulator
+from modelgrad.settings import GuardSettings
 
 THREE = spaces.Box(np.float32([-1, 0, 1e5]), np.float32([1, 50, 1e5 + 4]))
 LOPSIDED = spaces.Box(np.float32([0, -3]), np.float32([10, -1]))
@@ -108,7 +110,10 @@ def random_agent(kind, **log):
     size = 0.03 if kind == "regulator" else 0.25
     for weight in policy.parameters():
         weight.data += size * torch.randn(weight.shape, generator=generator)
-    return mg.Agent(policy, scaling, data, None, None, {"method": "gradient", "seed": 0})
+    settings = {"method": "gradient", "seed": 0, "safe": {data.signals.actions[0]: 10}}
+    valid = np.array([[-1e3, -np.inf], [1e3, np.inf]])
+    guard = Safeguards(valid) if kind == "regulator" else for_network(data, GuardSettings())
+    return mg.Agent(policy, scaling, data, None, None, settings, safeguards=guard)
 
 
 def observations(agent, count):

@@ -34,7 +34,7 @@ def test_a_batch_acts_as_its_rows_do_and_draws_stay_in_the_space(kind):
     seen = observations(agent, 12)
     batch = concatenate(observed, seen, create_empty_array(observed, 12))
     likeliest, drawn = agent.predict(batch)[0], agent.predict(batch, deterministic=False)[0]
-    np.testing.assert_allclose(likeliest, [agent.predict(each)[0] for each in seen], atol=1e-5)
+    np.testing.assert_allclose(likeliest, [agent.predict(o, None)[0] for o in seen], atol=1e-5)
     assert not np.array_equal(likeliest, drawn)
     assert all(np.asarray(each) in acted for each in drawn)
 
@@ -59,7 +59,7 @@ def test_episode_start_resets_only_its_rows():
     first, second = np.array(observations(agent, 4)).reshape(2, 2, 3)
     state = agent.predict(first)[1]
     mixed = agent.predict(second, state, episode_start=np.array([True, False]))[0]
-    fresh, carried = agent.predict(second)[0], agent.predict(second, state)[0]
+    fresh, carried = agent.predict(second, None)[0], agent.predict(second, state)[0]
     assert not np.allclose(fresh, carried)
     np.testing.assert_array_equal(mixed, [fresh[0], carried[1]])
 
@@ -77,7 +77,7 @@ def test_taking_over_after_follow_causes_no_bump():
     for _ in range(30):
         state = agent.follow(GOOD, [63.0], state)
     assert agent.predict(GOOD, state)[0] == pytest.approx(63, abs=0.01)
-    assert abs(agent.predict(GOOD)[0] - 63) > 5
+    assert abs(agent.predict(GOOD, None)[0] - 63) > 5
 
 
 @pytest.mark.parametrize("kind", ["history", "multi-discrete", "multi-binary"])
@@ -105,19 +105,41 @@ def test_a_dead_sensor_raises_with_the_safe_action_and_recovery_starts_afresh():
     with pytest.raises(mg.SensorFault, match=r"5 observations in a row.*'T'") as fault:
         agent.predict(DEAD, state)
     assert fault.value.action.tolist() == [10]
-    assert agent.predict(DEAD)[0] == 10  # another rig's first glitch is no fault
-    assert agent.predict(GOOD, fault.value.state)[0] == agent.predict(GOOD)[0]
+    assert agent.predict(DEAD, None)[0] == 10  # another rig's first glitch is no fault
+    state = fault.value.state
+    for observation in ([GOOD] + [DEAD] * 19) * 2 + [GOOD] * 4:
+        with pytest.raises(mg.SensorFault) as fault:
+            agent.predict(observation, state)
+        assert fault.value.action.tolist() == [10]
+        state = fault.value.state
+    assert agent.predict(GOOD, state)[0] == agent.predict(GOOD, None)[0] != 10
+
+
+@pytest.mark.parametrize("kind", ["history", "regulator"])
+def test_calls_that_leave_out_the_state_go_on_from_each_other(kind):
+    agent = random_agent(kind)
+    seen = observations(agent, 8)
+    expected = actions(random_agent(kind), seen)
+    np.testing.assert_array_equal([agent.predict(each)[0] for each in seen], expected)
+    again = [agent.predict(seen[0], None)[0], *(agent.predict(each)[0] for each in seen[1:])]
+    np.testing.assert_array_equal(again, expected)
+    np.testing.assert_array_equal(agent.predict(seen[0], episode_start=[True])[0], expected[0])
+
+    state = agent.follow(seen[0], expected[3], None)
+    state = agent.follow(seen[1], expected[4], state)
+    agent.follow(seen[1], expected[4])
+    np.testing.assert_array_equal(agent.predict(seen[2])[0], agent.predict(seen[2], state)[0])
 
 
 @pytest.mark.parametrize("kind", ["box", "regulator"])
 def test_a_dead_sensor_raises_though_no_state_is_passed(kind):
-    agent, safe = random_agent(kind), {"box": [5, -2], "regulator": [10]}[kind]
-    for observation in [DEAD] * 4 + [GOOD] + [DEAD] * 4:
-        action = agent.predict(observation)[0]
+    agent, safe = random_agent(kind), {"box": [0, -1], "regulator": [10]}[kind]
+    for observation in [DEAD] * 4 + observations(agent, 1) + [DEAD] * 4:
+        action = agent.predict(observation, None)[0]
     assert action.tolist() == safe
     for _ in range(2):
         with pytest.raises(mg.SensorFault):
-            agent.predict(DEAD)
+            agent.predict(DEAD, None)
 
 
 def test_follow_takes_nothing_bad_into_the_state():

@@ -139,7 +139,7 @@ def test_onnx_matches_predict(kind, tmp_path, capfd):
     seen = observations(agent, 7)
     batch = {name: np.zeros((7, *shape), np.float32) for name, shape in in_onnx.shapes.items()}
     batch["obs"].flat = np.hstack([numbers(each) for each in seen])
-    expected = [agent.predict(each)[0] for each in seen]
+    expected = [agent.predict(each, None)[0] for each in seen]
     np.testing.assert_allclose(session.run(["action"], batch)[0], expected, 0, tolerance(agent))
     assert b".py" not in (tmp_path / "policy.onnx").read_bytes()
 
@@ -161,14 +161,14 @@ def test_c_holds_a_closed_loop_and_goes_safe_on_a_dead_sensor(level, tmp_path):
 
 def test_a_value_outside_a_discrete_observation_is_a_bad_one(tmp_path):
     in_c = InC(random_agent("discrete"), tmp_path / "policy.c")
-    assert [in_c(value)[0] for value in (0, 7, 2.5, np.nan, -1)] == [-1] * 5
+    assert [in_c(value)[0] for value in (0, 7, 2.5, np.nan, -1)] == [0] * 5
     assert in_c.status == 1
 
 
 def test_the_files_say_what_they_need_and_hold_names_as_text(tmp_path):
     names = ("T */ °C ??/", "/* \\", "a\n#error b")
     header = InC(random_agent("regulator", names=names), tmp_path / "policy.c").header
-    assert "// obs[0]: 'T */ °C ??/'\n" in header
+    assert "// obs[0]: 'T */ °C ??/', valid from -1000 to 1000\n" in header
     assert "// obs[2]: 'T */ °C ??/ set point'\n" in header
     assert "// action[0]: 'a\\n#error b', from 0.1 to 90, safe at 10\n" in header
     assert "Sample time: 0.5 s" in header

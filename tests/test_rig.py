@@ -63,7 +63,7 @@ def test_a_limit_wins_over_a_set_point(agent):
 
 
 def test_bounds_and_rates_hold_whatever_is_measured(agent):
-    state, actions = None, [np.zeros((64, 1))]
+    agent, state, actions = replace(agent, safeguards=None), None, [np.zeros((64, 1))]
     for seen in np.random.default_rng(0).normal(40, 300, (40, 64, 3)):
         action, state = agent.predict(seen, state)
         actions.append(action)

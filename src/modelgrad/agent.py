@@ -13,7 +13,8 @@ from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.world import World
 from modelgrad.deployment.guard import Guarded
 from modelgrad.deployment.onnx_file import write_onnx
-from modelgrad.deployment.predicting import Predictor, State
+from modelgrad.deployment.predicting import OWN, Predictor, State
+from modelgrad.deployment.safeguards import unasked_safe
 from modelgrad.deployment.standalone import Standalone
 from modelgrad.errors import InputError
 from modelgrad.model import Model
@@ -55,18 +56,18 @@ class Agent(ControlResult):
     def predict(
         self,
         observation: Any,
-        state: State | None = None,
+        state: State | None = OWN,
         episode_start: Any = None,
         deterministic: bool = True,
     ) -> tuple[Any, State | None]:
         """The action for one observation or a batch, and the `state` to pass to the next call.
 
-        NaN or infinity never reaches the action or the state. Five such observations in a row
-        raise `SensorFault`.
+        Calls that leave out `state` go on from each other, and None starts afresh. A bad reading
+        never reaches the action. Five in a row raise `SensorFault`.
         """
         return self._predictor.predict(observation, state, episode_start, deterministic)
 
-    def follow(self, observation: Any, applied: Any, state: State | None = None) -> State | None:
+    def follow(self, observation: Any, applied: Any, state: State | None = OWN) -> State | None:
         """The next `state`, when something else chose the action that was `applied`.
 
         Call it in place of `predict` during manual operation, so that taking over causes no bump.
@@ -77,8 +78,11 @@ class Agent(ControlResult):
         """Write a run folder, with its report, that `modelgrad.load` opens."""
         runs.save(self, path, overwrite)
 
-    def export(self, path: PathLike) -> None:
-        """Write the controller as ONNX, or as C with its header, by the file's ending."""
+    def export(self, path: PathLike, force: bool = False) -> None:
+        """Write the controller as ONNX, or as C with its header, by the file's ending.
+
+        Without `force`, one that is unusable, or whose safe action is in doubt, is refused.
+        """
         path = Path(path)
         if path.suffix.lower() not in (".onnx", ".c"):
             raise InputError(f"Cannot export to {path}: the name must end in .onnx or .c.")
@@ -90,7 +94,9 @@ class Agent(ControlResult):
                 "export. Train one in the same model, which takes no real step, and export that: "
                 "modelgrad.control(agent.model), or `modelgrad control RUN --out NEW`."
             )
-        controller = Standalone(self._predictor.guarded)
+        if not force and (objection := self.objection):
+            raise InputError(f"{objection} To export it all the same, use force.")
+        controller = Standalone(self.guarded, self.trust)
         if path.suffix.lower() == ".onnx":
             return write_onnx(controller, path)
         if not engine():
@@ -99,7 +105,17 @@ class Agent(ControlResult):
 
         return write_c(controller, path)
 
+    @property
+    def objection(self) -> str:
+        """Why it should not be handed over, and what to do about that. Empty if it may be."""
+        if (trust := self.trust).verdict == "unusable":
+            return f"This controller is unusable. {trust.reasons[0]} {trust.experiment}".strip()
+        return unasked_safe(self.data.signals, self.guarded.safe.numpy(), self.settings)
+
+    @cached_property
+    def guarded(self) -> Guarded:
+        return Guarded(self.controller, self.scaling, self.safeguards)
+
     @cached_property
     def _predictor(self) -> Predictor:
-        guarded = Guarded(self.controller, self.scaling)
-        return Predictor(guarded, self.settings["seed"], self.settings.get("eager", False))
+        return Predictor(self.guarded, self.settings["seed"], self.settings.get("eager", False))

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import numpy as np
+
 from modelgrad.agent import Agent
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.controllers.critic import Critic
@@ -11,6 +13,7 @@ from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.reward import Reward
 from modelgrad.controllers.world import World
+from modelgrad.deployment.safeguards import check_settings, for_network, for_regulator
 from modelgrad.errors import InputError
 from modelgrad.model import Model
 from modelgrad.models.ensemble import Ensemble
@@ -21,7 +24,7 @@ from modelgrad.results import Metrics
 from modelgrad.settings import ControlSettings
 
 # Any of these asks for a regulator, even in an environment's model.
-REGULATOR_OPTIONS = ("track", "bounds", "rates", "limits", "settle", "weights", "safe")
+REGULATOR_OPTIONS = ("track", "bounds", "rates", "limits", "settle", "weights")
 
 
 def control(model: Model, **options: Any) -> Agent:
@@ -32,6 +35,7 @@ def control(model: Model, **options: Any) -> Agent:
     trust = model.trust
     if trust.verdict == "unusable":
         raise InputError(f"This model is unusable. {trust.reasons[0]} {trust.experiment}")
+    check_settings(model.signals, settings)
     width = settings.width or model.architecture.width
     random = Random(settings.seed, choose_device(settings.device, width))
     imagined, critic = model.ensemble.snapshot(random.device), None
@@ -41,12 +45,14 @@ def control(model: Model, **options: Any) -> Agent:
         if model.signals.interface and not any(asked):
             settings = resolved(settings, model.signals)
             policy, critic = _learn_network(imagined, settings, width, random, metrics)
+            guard = for_network(model.data, settings)
         else:
             policy = learn_regulator(imagined, settings, random, metrics)
+            bounds = np.array(policy.shape["bounds"]).T
+            guard = for_regulator(model.ensemble, trust.responses, bounds, settings)
     saved = json.loads(json.dumps(vars(settings), default=_plain), parse_constant=lambda _: None)
-    return Agent(
-        policy.cpu(), model.scaling, model.data, model, critic and critic.cpu(), saved, metrics
-    )
+    learned = model.scaling, model.data, model, critic and critic.cpu()
+    return Agent(policy.cpu(), *learned, saved, metrics, safeguards=guard)
 
 
 def _learn_network(

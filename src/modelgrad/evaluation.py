@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from modelgrad.agent import Agent
+from modelgrad.analysis.episodes import episodes_of
 from modelgrad.analysis.forecast import imagined_returns
 from modelgrad.compute.runtime import learning
 from modelgrad.controllers.acting import PolicyActor
@@ -54,6 +55,7 @@ def evaluate(
 ) -> Evaluation:
     """Run the deterministic controller, by default in the environment that its data came from.
 
+    The result joins the agent's metrics, and decides its verdict.
     `video` is an .mp4 or .gif file for the first episode. Options: see `EvaluateSettings`.
     """
     settings = EvaluateSettings.of(options)
@@ -77,13 +79,28 @@ def evaluate(
             while left := settings.episodes - journal.episodes:
                 collector.run(actor, episodes=min(left, len(envs)), longest=settings.max_steps)
                 show(journal.episodes, last_return=collector.finished[-1].total_reward)
-    return Evaluation(journal.data())
+        data = journal.data()
+        record = _test_record(agent, data)
+    if not _is_variant(agent.data.signals.interface, env, settings):
+        successes = {each.number: each.success for each in collector.finished}
+        played = enumerate(episodes_of(data))
+        record["episodes"] = [list(each._replace(success=successes[n])) for n, each in played]
+    agent.add_test(record)
+    return Evaluation(data)
 
 
-def test_record(agent: Agent, result: Evaluation) -> dict[str, Any]:
+def _is_variant(known: Interface | None, env: Environment, settings: EvaluateSettings) -> bool:
+    """Whether this is plainly another task, whose returns say nothing beside the data's."""
+    if not (known and known.id and isinstance(env, str)):
+        return False
+    given = settings.env_kwargs or {}
+    changed = any(repr(value) != repr(known.kwargs.get(name)) for name, value in given.items())
+    return changed or env.split(":")[-1] != known.id.split(":")[-1]
+
+
+def _test_record(agent: Agent, data: Trajectories) -> dict[str, Any]:
     """A line for the agent's metrics: each real return, and the model's forecast of it."""
-    data = result.data
-    record = {"stage": "test", "real": result.returns.tolist()}
+    record: dict[str, Any] = {"stage": "test", "real": data.returns.tolist()}
     if agent.model and agent.policy.layout.native:
         replay = Replay(data, agent.model.scaling, np.full(len(data.states), -1))
         steps = int(data.lengths.max()) - 1

@@ -1,19 +1,24 @@
 """What learning leaves behind, as plain records. Reports and run folders are made from these."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from modelgrad.analysis.closed_loop import regulator_verdict
+from modelgrad.analysis.episodes import episode_verdict
 from modelgrad.analysis.evidence import Evidence
-from modelgrad.analysis.verdict import Trust, judge
+from modelgrad.analysis.verdict import Trust, Verdict, judge
 from modelgrad.compute.runtime import learning
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Trajectories
+from modelgrad.deployment.guard import Guarded
+from modelgrad.deployment.safeguards import Safeguards
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.recipe import RECIPE
+from modelgrad.regulation.regulator import Regulator
 
 Metrics = list[dict[str, Any]]
 
@@ -57,11 +62,30 @@ class ControlResult:
     trained: bool = True
     recipe: dict[str, Any] = field(default_factory=RECIPE.to_json)
     home: Path | None = None
+    # None for a controller that was saved in format 1.
+    safeguards: Safeguards | None = None
 
     @property
     def steps(self) -> int:
         """The real steps in its data."""
         return self.data.steps
+
+    @cached_property
+    def trust(self) -> Verdict:
+        """The verdict on this controller, with its reasons, and what to do next."""
+        if not self.trained:
+            reason = "This run has not learned a controller yet."
+            return Verdict("unusable", (reason,), experiment="Resume it first.")
+        if isinstance(self.policy, Regulator):
+            with learning(self.settings.get("eager", False)):
+                ensemble = self.model.ensemble if self.model else None
+                return regulator_verdict(self.policy, ensemble, self.metrics)
+        trained = self.model is not None and "steps" in self.model.settings
+        return episode_verdict(self.data, self.metrics, self.settings, trained)
+
+    def add_test(self, record: dict[str, Any]) -> None:
+        self.metrics = [*self.metrics, record]
+        vars(self).pop("trust", None)
 
 
 Result = ControlResult | FitResult
@@ -75,4 +99,8 @@ def evidence_of(result: Result) -> Evidence:
     agent, model = parts(result)
     metrics = [record for each in (model, agent) if each for record in each.metrics]
     fitted = (model.ensemble, model.trust, model.settings) if model else ()
-    return Evidence(result.data, result.settings, metrics, agent.policy if agent else None, *fitted)
+    run = Evidence(result.data, result.settings, metrics, agent.policy if agent else None, *fitted)
+    if not agent:
+        return run
+    guarding = tuple(Guarded(agent.policy, agent.scaling, agent.safeguards).described())
+    return replace(run, verdict=agent.trust, guarding=guarding)

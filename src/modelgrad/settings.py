@@ -143,7 +143,17 @@ class OnlineSettings(ControllerSettings, ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MethodSettings(ControllerSettings):
+class GuardSettings(Settings):
+    safe: Mapping[str, float] | None = setting(
+        None, "The action to apply when a sensor is dead. By default, the one nearest 0."
+    )
+    valid: Mapping[str, Range] | None = setting(
+        None, "The range of each sensor's readings. By default it follows from the data."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings(GuardSettings, ControllerSettings):
     method: str = setting("gradient", "How the controller is found.", METHODS)
 
 
@@ -174,7 +184,7 @@ class ControlSettings(UpdateSettings, MethodSettings):
     weights: Mapping[str, float] | None = setting(
         None, "How much a tracked state's error, or an action's movement, counts."
     )
-    safe: Mapping[str, float] | None = setting(None, "The action to apply when a sensor is dead.")
+    watch: bool = setting(True, "Take a rig's reading for bad if it jumps or sticks.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from modelgrad.analysis import accuracy
-from modelgrad.analysis.verdict import Trust
+from modelgrad.analysis.verdict import Trust, Verdict
 from modelgrad.controllers.policy import Policy
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
@@ -31,6 +31,9 @@ class Evidence:
     model: Ensemble | None = None
     trust: Trust | None = None
     fit_settings: Mapping[str, Any] | None = None
+    # The verdict on the controller, and sentences on what it does when a sensor fails.
+    verdict: Verdict | None = None
+    guarding: Sequence[str] = ()
 
     def records(self, stage: str, having: str = "stage") -> list[Record]:
         """The records of one stage that have a value for some key, the oldest first."""

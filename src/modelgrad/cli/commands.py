@@ -191,30 +191,30 @@ def control(run: Path, out: Path | None, overwrite: bool, **options: Any) -> Non
 @flags(settings.EvaluateSettings)
 def evaluate(run: Path, overwrite: bool, **options: Any) -> None:
     """Test the controller in the real environment."""
-    from modelgrad.evaluation import test_record
     from modelgrad.runs import update
 
     if options["video"]:
         check_file(options["video"], overwrite)
     agent = _agent(run)
     result = mg.evaluate(agent, **given(options))
-    agent.metrics.append(test_record(agent, result))
     messages.evaluated(result, agent.metrics[-1], options["video"])
     update(run, agent)
-    messages.ready_to_export(agent, run)
+    messages.handed_over(agent, run)
 
 
 @main.command()
 @click.argument("run", type=PATH)
 @click.argument("file", type=PATH)
 @overwrite_flag
-def export(run: Path, file: Path, overwrite: bool) -> None:
+@click.option("--force", is_flag=True, help="Export a controller that would be refused.")
+def export(run: Path, file: Path, overwrite: bool, force: bool) -> None:
     """Write the controller as FILE.onnx or FILE.c."""
     written = [file, file.with_suffix(".h")] if file.suffix.lower() == ".c" else [file]
     for path in written:
         check_file(path, overwrite)
-    _agent(run).export(file)
-    click.echo(f"Wrote {' and '.join(map(str, written))}.")
+    agent = _agent(run)
+    agent.export(file, force=force)
+    messages.exported(agent, written)
 
 
 @main.command()

@@ -14,6 +14,7 @@ from modelgrad.wording import duration
 
 if TYPE_CHECKING:
     from modelgrad import Agent, Model, Trajectories
+    from modelgrad.analysis.verdict import Verdict
     from modelgrad.comparison.scores import Comparison
     from modelgrad.evaluation import Evaluation
     from modelgrad.simulation import Simulation
@@ -38,10 +39,8 @@ def trained(agent: Agent, run: Path) -> None:
     if returns := [each["return"] for each in rounds if each.get("return") is not None]:
         latest = ", ".join(f"{each:.5g}" for each in returns[-5:])
         echo(f"The latest returns, while still exploring: {latest}")
-    if agent.model:
-        _verdict(agent.model)
-    _notes(agent.metrics)
-    _close(run, _evaluate_line(agent, run))
+    _doubts_and_notes(agent)
+    handed_over(agent, run)
 
 
 def collected(data: Trajectories, file: Path) -> None:
@@ -64,7 +63,7 @@ def was_read(data: Trajectories) -> None:
 
 def fitted(model: Model, run: Path) -> None:
     echo(f"Fitted {model.architecture.members} models of the kind {model.kind}.")
-    _verdict(model)
+    _verdict("model", model.trust)
     _notes(model.metrics)
     goal = ["--track", model.signals.states[0]] if model.data.rewards is None else []
     usable = model.trust.verdict != "unusable"
@@ -82,13 +81,8 @@ def controlled(agent: Agent, run: Path, earlier: Path | None) -> None:
     echo(f"Trained a controller by {agent.method}, inside the model.")
     if earlier:
         echo(f"The earlier controller is kept in {earlier}.")
-    if agent.model and agent.model.trust.verdict != "good":
-        _verdict(agent.model)
-    _notes(agent.metrics)
-    if agent.data.signals.interface:
-        _close(run, _evaluate_line(agent, run))
-    else:
-        ready_to_export(agent, run)
+    _doubts_and_notes(agent)
+    handed_over(agent, run)
 
 
 def evaluated(result: Evaluation, record: Mapping[str, Any], video: Path | None) -> None:
@@ -99,8 +93,16 @@ def evaluated(result: Evaluation, record: Mapping[str, Any], video: Path | None)
         echo(f"Video: {video}")
 
 
-def ready_to_export(agent: Agent, run: Path) -> None:
-    _close(run, None if agent.method == "mpc" else line("export", run, "policy.c"))
+def handed_over(agent: Agent, run: Path) -> None:
+    _on_controller(agent)
+    if agent.trust.verdict != "unusable" and agent.objection:
+        echo(agent.objection)
+    _close(run, _next_step(agent, run))
+
+
+def exported(agent: Agent, files: Sequence[Path]) -> None:
+    _on_controller(agent)
+    echo(f"Wrote {' and '.join(map(str, files))}.")
 
 
 def compared(comparison: Comparison, folder: Path) -> None:
@@ -113,10 +115,22 @@ def _size(data: Trajectories) -> str:
     return f"{data.steps:,} steps in {episodes:,} episode{'s' * (episodes != 1)}"
 
 
-def _verdict(model: Model) -> None:
-    trust = model.trust
-    echo(f"Verdict on the model: {style(trust.verdict, COLOURS[trust.verdict], bold=True)}")
+def _verdict(subject: str, trust: Verdict) -> None:
+    echo(f"Verdict on the {subject}: {style(trust.verdict, COLOURS[trust.verdict], bold=True)}")
     _list("  -", trust.reasons)
+    if trust.verdict != "good" and trust.experiment:
+        echo(trust.experiment)
+
+
+def _on_controller(agent: Agent) -> None:
+    _verdict("controller", agent.trust)
+    echo(" ".join(agent.guarded.described()))
+
+
+def _doubts_and_notes(agent: Agent) -> None:
+    if agent.model and agent.model.trust.verdict != "good":
+        _verdict("model", agent.model.trust)
+    _notes(agent.metrics)
 
 
 def _notes(metrics: Iterable[Mapping[str, Any]]) -> None:
@@ -128,10 +142,15 @@ def _list(mark: str, sentences: Iterable[str]) -> None:
         echo(f"{mark} {sentence}")
 
 
-def _evaluate_line(agent: Agent, run: Path) -> str:
-    # A run never imports a module unasked.
-    name = agent.data.signals.env_id
-    return line("evaluate", run, *() if name and ":" not in name else ("--env", name or "ENV"))
+def _next_step(agent: Agent, run: Path) -> str | None:
+    signals = agent.data.signals
+    name, tested = signals.env_id, any(each["stage"] == "test" for each in agent.metrics[-1:])
+    if agent.trust.verdict == "unusable" and "steps" in agent.settings:
+        return line("train", name or "ENV", "--steps", 3 * agent.steps, "--out", run, "--resume")
+    if agent.policy.layout.native and not tested:
+        # A run never imports a module unasked.
+        return line("evaluate", run, *() if name and ":" not in name else ("--env", name or "ENV"))
+    return None if agent.objection or agent.method == "mpc" else line("export", run, "policy.c")
 
 
 def _close(folder: Path, command: str | None) -> None:

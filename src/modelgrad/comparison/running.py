@@ -24,7 +24,7 @@ from modelgrad.errors import InputError, import_extra
 from modelgrad.evaluation import evaluate
 from modelgrad.models.selection import FEWEST_STEPS
 from modelgrad.progress import progress
-from modelgrad.settings import CompareSettings, TrainSettings
+from modelgrad.settings import CompareSettings, GuardSettings, TrainSettings
 from modelgrad.storage import PathLike
 from modelgrad.training.loop import train
 
@@ -86,7 +86,9 @@ class Plan:
     @property
     def name(self) -> str:
         """Two plans share a name only if they are the same."""
-        decisive = [self.env, vars(self.settings), self.episodes]
+        guarding = {each.name for each in fields(GuardSettings)} - {"seed"}
+        settings = {name: v for name, v in vars(self.settings).items() if name not in guarding}
+        decisive = [self.env, settings, self.episodes]
         text = json.dumps(decisive, sort_keys=True, default=joblib.hash)
         digest = hashlib.sha256(text.encode()).hexdigest()[:12]
         return f"{self.settings.method}-{self.settings.seed}-{digest}"
@@ -131,7 +133,7 @@ def _plans(env: str, settings: CompareSettings) -> list[Plan]:
     if not isinstance(steps, Mapping):
         steps = {} if steps is None else dict.fromkeys(methods, steps)
     budgets = {**STEPS, **steps}
-    shared = [each for each in fields(TrainSettings) if each.name not in ("method", "steps")]
+    shared = [s for s in fields(TrainSettings) if s.name != "steps" and hasattr(settings, s.name)]
 
     def applying(method: str) -> dict[str, Any]:
         return {

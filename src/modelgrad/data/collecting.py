@@ -33,6 +33,8 @@ class Episode:
     number: int
     state: Float[np.ndarray, " state"]
     rewards: list[float] = field(default_factory=list)
+    # The latest `is_success` in the environment's info, if it reports that.
+    success: bool | None = None
 
     @property
     def total_reward(self) -> float:
@@ -95,7 +97,7 @@ class Collector:
         env, episode = self.envs[copy], self.running[copy]
         if isinstance(env.action_space, gymnasium.spaces.Box):
             action = np.asarray(action)  # a row of scalar actions is no array until now
-        observation, given, terminated, truncated, _ = env.step(action)
+        observation, given, terminated, truncated, info = env.step(action)
         episode.state, numbers = self._checked(observation), np.asarray(given, float)
         if numbers.size != 1 or not math.isfinite(reward := numbers.item()):
             raise InputError(
@@ -104,6 +106,8 @@ class Collector:
             )
         self.journal.step(episode.number, flat, reward, episode.state, bool(terminated))
         episode.rewards.append(reward)
+        if (success := info.get("is_success")) is not None:
+            episode.success = bool(success)
         if terminated or truncated or len(episode.rewards) >= longest:
             self.finished.append(self.running.pop(copy))
 

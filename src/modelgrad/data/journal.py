@@ -60,6 +60,11 @@ class Journal:
                 raise InputError(f"Cannot write {self.path}: {error.strerror}.") from error
         self._count += 1
 
+    def places(self) -> list[int]:
+        """For each episode's number, its place in `data`."""
+        kept = np.bincount(self._records[: self._count, 0].astype(int)) > 1
+        return (kept.cumsum() - 1).tolist()
+
     def data(self) -> Trajectories:
         """Everything so far, episode by episode. A reset that no step followed is left out."""
         records = self._records[: self._count]

@@ -70,12 +70,20 @@ class Signals:
         pairs = zip(self.columns(role), ends, strict=True)
         return [range(end - each.width, end) for each, end in pairs if each.levels]
 
-    @property
-    def action_bounds(self) -> Float[np.ndarray, "2 action"]:
-        """For each place of a flat action. They are infinite where the data does not say."""
-        columns = self.columns("actions")
+    def bounds(self, role: str) -> Float[np.ndarray, "2 place"]:
+        """For each place of a flat row. They are infinite where the data does not say."""
+        columns = self.columns(role)
         ends = [(0, 1) if each.levels else (each.low, each.high) for each in columns]
         return np.repeat(np.array(ends, float).T, [each.width for each in columns], axis=1)
+
+    @property
+    def action_bounds(self) -> Float[np.ndarray, "2 action"]:
+        return self.bounds("actions")
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        """One for each number or choice in an action, as settings name them."""
+        return self.actions[: len(self.columns("actions"))]
 
     @property
     def action_space(self) -> Space:

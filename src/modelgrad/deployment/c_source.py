@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import jinja2
@@ -62,6 +63,7 @@ def write_c(controller: Standalone, path: Path) -> None:
         "header": header.name,
         "controller": controller,
         "guarded": guarded,
+        "valid": list(_valid_ranges(controller)),
         "fault_after": FAULT_AFTER,
         "step": writer.body(step),
         "follow": writer.body(follow),
@@ -78,6 +80,13 @@ def write_c(controller: Standalone, path: Path) -> None:
     templates.filters.update(quoted=repr, literal=_literal, listed=_listed)
     for target, template in ((header, "header.jinja"), (path, "source.jinja")):
         storage.write_text(target, templates.get_template(template).render(content))
+
+
+def _valid_ranges(controller: Standalone) -> Iterator[str]:
+    guarded, place = controller.guarded, 0
+    for column in guarded.layout.columns:
+        (low, high), place = guarded.valid[:, place], place + column.width
+        yield f", valid from {low:.7g} to {high:.7g}" * bool(max(low, -high) > -np.inf)
 
 
 class Writer:

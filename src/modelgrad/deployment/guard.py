@@ -3,6 +3,9 @@
 `predict`, ONNX and C all run this one module.
 """
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
@@ -11,80 +14,149 @@ from torch import Tensor, nn
 from modelgrad.controllers.policy import Observation, Policy
 from modelgrad.data.scaling import Scale, Scaling
 from modelgrad.data.signals import Column
+from modelgrad.deployment.safeguards import Safeguards
+from modelgrad.deployment.watch import Flag, Record, Watch, constant
 
-# This many bad observations in a row are a fault.
-FAULT_AFTER = 5
+# This many bad observations in a row are a fault, and this many good ones end it.
+FAULT_AFTER, RESTART_AFTER = 5, 5
 # No measurement is this large. Instruments report an overload as 9.9e37.
 ABSURD = 1e30
 # Adding this to a float32 leaves no room for a fraction.
 ROUNDER = 1.5 * 2**23
+MOST_NAMED = 8
 
 Values = Float[Tensor, "row value"]
 State = Float[Tensor, "row state"]
 
 
-def constant(values: np.ndarray) -> nn.Buffer:
-    return nn.Buffer(torch.tensor(values, dtype=torch.float32))
+class Parts(NamedTuple):
+    """The state, of which a policy with no memory has only the first. Zeros mean a fresh start."""
+
+    # Bad observations in a row, which stay at `FAULT_AFTER` for as long as a fault lasts.
+    misses: Tensor
+    # The last action less the safe one.
+    last: Tensor
+    memory: Tensor
+    # The good observations that a fault still waits for.
+    awaited: Tensor
+    watched: Tensor
+
+
+class Screened(NamedTuple):
+    """An observation in standard units, which are 0 if it is bad, and what was found in it."""
+
+    observation: Observation
+    good: Flag
+    # Bad observations in a row, should this one be bad.
+    misses: Tensor
+    # Whether it is within its range, and what the watch then needs.
+    valid: Flag
+    disturbances: Tensor
+    set_points: Tensor
+    record: Record | None
 
 
 class Guarded(nn.Module):
     """Takes observations less their `centre`, which the caller subtracts at its own precision.
 
-    The state is the count of bad observations in a row and, if the policy has a memory, the last
-    action less the safe one, and that memory. Zeros mean a fresh start. A bad observation leaves
-    the memory as it is and repeats the last action; a fault clears both.
+    A bad observation leaves the memory as it is and repeats the last action; a fault clears both.
+    With no `safeguards`, as in a run of format 1, only what is no number is bad, and one good
+    observation ends a fault.
     """
 
-    def __init__(self, policy: Policy, scaling: Scaling) -> None:
+    def __init__(self, policy: Policy, scaling: Scaling, safeguards: Safeguards | None) -> None:
         super().__init__()
         self.policy, self.layout, self.signals = policy, policy.layout, policy.layout.signals
         scale = self.layout.scale(scaling)
         self.centre, self.gain = scale.centre, constant(scale.gain)
         bounds = getattr(policy, "shape", {}).get("bounds")
         self.actions = ActionUnits(self.signals.columns("actions"), scaling.actions, bounds)
-        with torch.no_grad():
-            self.safe = constant(self.actions.exact(policy.safe_action()))
+        if safeguards is None or (safe := safeguards.safe) is None:
+            with torch.no_grad():
+                safe = self.actions.exact(policy.safe_action())
+        self.safe = constant(safe.clip(self.actions.low.numpy(), self.actions.high.numpy()))
+
+        self.valid = np.repeat([[-np.inf], [np.inf]], len(self.centre), 1)
+        if safeguards:
+            self.valid[:, : safeguards.valid.shape[1]] = safeguards.valid
+        # A reading at the very end of its range is within it, however it is rounded.
+        slack = 3e-7 * (abs(self.valid) + abs(self.centre)) + 1 / ABSURD
+        ends = (self.valid + slack * [[-1], [1]] - self.centre).clip(-ABSURD, ABSURD)
+        self.lowest, self.highest = map(constant, ends)
+        motion = safeguards and safeguards.motion
+        self.watch = Watch(motion, scaling, safe, self.layout.tracked) if motion else None
+
         remembers = policy.memory_size > 0
-        self.parts = [1, len(self.safe) * remembers, policy.memory_size]
+        self.restart_after = RESTART_AFTER if safeguards and remembers else 1
+        self.parts = [1, len(safe) * remembers, policy.memory_size, int(self.restart_after > 1)]
+        self.parts.append(self.watch.size if self.watch else 0)
         self.state_size = sum(self.parts)
 
     def forward(
         self, centred: Observation, state: State, noise: Tensor | None = None
     ) -> tuple[Values, State]:
         """The action to apply, and the next state."""
-        observation, good = self._read(centred)
-        action, memory, _ = self.policy(observation, self._memory(state), noise)
-        good = good & _sound(action)
-        return self._settle(good, self.actions.restore(action), memory, state)
+        old = self.split(state)
+        seen = self._screen(centred, old)
+        action, memory, _ = self.policy(seen.observation, old.memory, noise)
+        seen = seen._replace(good=seen.good & _sound(action))
+        return self._settle(seen, self.actions.restore(action), memory, old, None)
 
     def follow(self, centred: Observation, applied: Values, state: State) -> State:
         """The next state, when something else chose the action."""
-        observation, good = self._read(centred)
-        memory = self.policy.follow(
-            observation, self.actions.standardize(applied), self._memory(state)
-        )
-        return self._settle(good & _sound(applied), applied, memory, state)[1]
+        old = self.split(state)
+        seen = self._screen(centred, old)
+        memory = self.policy.follow(seen.observation, self.actions.standardize(applied), old.memory)
+        known = _sound(applied)
+        return self._settle(seen._replace(good=seen.good & known), applied, memory, old, known)[1]
 
-    def _memory(self, state: State) -> Tensor:
-        return state.split(self.parts, -1)[2]
+    def described(self) -> Iterator[str]:
+        """Sentences for the user, who should check them before connecting a rig."""
+        safe = zip(self.signals.action_names, self.safe.tolist(), strict=True)
+        yield f"On a sensor fault it applies {', '.join(f'{n} = {v:.6g}' for n, v in safe)}."
+        columns = zip(self.layout.names, *self.valid, strict=True)
+        ranges = [f"{n} from {a:.4g} to {b:.4g}" for n, a, b in columns if max(a, -b) > -np.inf]
+        if ranges:
+            listed = ", ".join(ranges[:MOST_NAMED]) + ", ..." * (len(ranges) > MOST_NAMED)
+            yield f"It believes {listed}{', unless a reading jumps or sticks' * bool(self.watch)}."
 
-    def _read(self, centred: Observation) -> tuple[Observation, Bool[Tensor, "row 1"]]:
-        good = _sound(centred)
-        return torch.where(good, centred * self.gain, 0.0), good
+    def split(self, state: State) -> Parts:
+        return Parts(*state.split(self.parts, -1))
+
+    def _screen(self, centred: Observation, old: Parts) -> Screened:
+        good = valid = _all((self.lowest < centred) & (centred < self.highest))
+        misses, record = (old.misses + 1).clamp(max=FAULT_AFTER), None
+        readings, disturbances, set_points = self.layout.split(torch.where(valid, centred, 0.0))
+        if self.watch:
+            record, faulted = self.watch.split(old.watched), old.awaited > 0
+            bad, stuck, record = self.watch.check(readings, valid, old.misses, faulted, record)
+            # A sensor that is found stuck has been bad for many rows already.
+            good, misses = valid & _all(~bad), torch.where(_all(~stuck), misses, FAULT_AFTER)
+        observation = torch.where(good, centred * self.gain, 0.0)
+        return Screened(observation, good, misses, valid, disturbances, set_points, record)
 
     def _settle(
-        self, good: Bool[Tensor, "row 1"], action: Values, memory: Tensor, state: State
+        self, seen: Screened, action: Values, memory: Tensor, old: Parts, followed: Flag | None
     ) -> tuple[Values, State]:
         """Accept the action and the memory where they are good, and fall back elsewhere."""
-        if self.policy.memory_size:
-            good = good & _sound(memory)
-        misses = torch.where(good, 0.0, (state[:, :1] + 1).clamp(max=FAULT_AFTER))
         if not self.policy.memory_size:
-            return torch.where(good, action, self.safe), misses
-        earlier = torch.where(misses < FAULT_AFTER, state[:, 1:], 0.0)
+            return torch.where(seen.good, action, self.safe), seen.misses * ~seen.good
+        good, extras = seen.good & _sound(memory), []
+        if self.restart_after > 1:
+            wait = self.restart_after * (seen.misses >= FAULT_AFTER).float()
+            extras.append(torch.where(good, (old.awaited - 1).relu(), wait))
+            good = good & (extras[0] == 0)
+        misses = seen.misses * ~good
+        earlier = torch.where(misses < FAULT_AFTER, torch.cat([old.last, old.memory], -1), 0.0)
         kept = torch.where(good, torch.cat([action - self.safe, memory], -1), earlier)
         held = self.actions.bounded(earlier[:, : len(self.safe)] + self.safe)
-        return torch.where(good, action, held), torch.cat([misses, kept], -1)
+        action = torch.where(good if followed is None else followed, action, held)
+        if self.watch and seen.record:
+            set_points = seen.set_points if followed is None else None
+            extras += self.watch.expect(
+                action, seen.disturbances, set_points, seen.valid, seen.record
+            )
+        return action, torch.cat([misses, kept, *extras], -1)
 
 
 class ActionUnits(nn.Module):
@@ -144,9 +216,13 @@ class OneHot(nn.Module):
         return (chosen * self.option) @ self.spread.T
 
 
-def _sound(values: Float[Tensor, "row column"]) -> Bool[Tensor, "row 1"]:
+def _sound(values: Float[Tensor, "row column"]) -> Flag:
     """Whether a row is free of NaN, infinity and absurd numbers."""
-    return (values.abs() < ABSURD).float().sum(-1, True) > values.shape[1] - 0.5
+    return _all(values.abs() < ABSURD)
+
+
+def _all(flags: Bool[Tensor, "row column"]) -> Flag:
+    return flags.float().sum(-1, True) > flags.shape[1] - 0.5
 
 
 def _toward(bound: np.ndarray, other: np.ndarray) -> np.ndarray:

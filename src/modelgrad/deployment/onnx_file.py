@@ -57,7 +57,14 @@ def write_onnx(controller: Standalone, path: Path) -> None:
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this computer
-    described = {"obs": controller.inputs, "action": controller.outputs, "dt": guarded.signals.dt}
+    described = {
+        "obs": controller.inputs,
+        "action": controller.outputs,
+        "dt": guarded.signals.dt,
+        "safe": guarded.safe.tolist(),
+        "verdict": controller.trust.verdict,
+        "reasons": controller.trust.reasons,
+    }
     for key, value in described.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     storage.write_bytes(path, model.SerializeToString())

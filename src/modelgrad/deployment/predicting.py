@@ -1,7 +1,7 @@
 """A guarded policy for Python callers: Gymnasium's values in and out, in microseconds."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -15,10 +15,13 @@ from modelgrad.compute.runtime import learning
 from modelgrad.deployment.guard import ABSURD, FAULT_AFTER, Guarded
 from modelgrad.envs.spaces import flatten_observations, is_batch
 from modelgrad.errors import InputError, SensorFault
+from modelgrad.wording import count
 
 State = Float[np.ndarray, "row state"]
 # Each size of batch has a recording of its own. This many are kept.
 RECORDINGS = 16
+# Stands for a `state` that was left out.
+OWN: Any = Ellipsis
 
 
 class Call:
@@ -34,8 +37,6 @@ class Call:
             self._captured(self._packed)
         # `extra` is the noise of a draw, or the action that is followed.
         self.centred, self.state, self.extra = (t.numpy() for t in self._packed.split(sizes, -1))
-        # Bad observations in a row, for a caller who passes no state.
-        self.misses = np.zeros(rows, np.float32)
 
     def run(self) -> Float[np.ndarray, "row result"]:
         return self._captured(self._packed)[0].numpy().copy()
@@ -50,6 +51,8 @@ class Predictor:
         self._shape, self._dtype = space.shape or (), space.dtype
         self._discrete = isinstance(space, spaces.Discrete)
         self._call = lru_cache(RECORDINGS)(self._record)
+        # For each size of batch, the state of the calls that pass none.
+        self._own: dict[int, State] = {}
         # A recording works in buffers of its own, so two threads must take turns.
         self._turn = threading.Lock()
 
@@ -63,15 +66,14 @@ class Predictor:
             if not deterministic:
                 call.extra[:] = self._random.standard_normal(call.extra.shape)
             result = call.run()
-            misses = result[:, self._values]
-            call.misses[:] = 0 if self._remembers and state is not None else misses
+            following = self._keep(result[:, self._values :], state)
+        misses = result[:, self._values]
         actions = result[:, : self._values].reshape(len(flat), *self._shape)
         if self._dtype == np.float64:  # float32 may have no number between close bounds
             low, high = (bound.reshape(self._shape) for bound in self.guarded.actions.range)
             actions = np.minimum(np.maximum(actions, low), high)
         actions = actions.astype(self._dtype)
         action = actions if batched else actions[0] if self._discrete else actions[0, ...]
-        following = result[:, self._values :] if self._remembers else None
         if np.count_nonzero(misses):
             self._check(flat, state, misses, action, following)
         return action, following
@@ -90,7 +92,7 @@ class Predictor:
             call = self._call("follow", len(flat))
             self._fill(call, flat, state, None)
             call.extra[:] = values
-            return call.run()
+            return self._keep(call.run(), state)
 
     def _record(self, name: str, rows: int) -> Call:
         guarded = self.guarded
@@ -119,12 +121,13 @@ class Predictor:
     def _fill(self, call: Call, flat: np.ndarray, state: Any, episode_start: Any) -> None:
         call.centred[:] = flat - self.guarded.centre
         try:
-            if state is None or not self._remembers:
-                call.state[:] = 0
-                call.state[:, 0] = call.misses
+            if state is None or state is OWN or not self._remembers:
+                call.state[:] = self._own.get(len(flat), 0)
             else:
                 call.state[:] = np.asarray(state).reshape(call.state.shape)
-            if episode_start is not None and state is not None:
+            if state is None:  # the count goes on, so that a dead sensor raises all the same
+                call.state[:, 1:] = 0
+            elif episode_start is not None:
                 call.state[np.asarray(episode_start, bool).reshape(-1)] = 0
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(
@@ -132,19 +135,38 @@ class Predictor:
                 f"shape {call.state.shape}, and episode_start must hold {len(flat)} flags."
             ) from error
 
+    def _keep(self, following: State, given: Any) -> State | None:
+        if given is None or given is OWN or not self._remembers:
+            self._own[len(following)] = following.copy()
+        return following if self._remembers else None
+
     def _check(
         self, flat: np.ndarray, given: Any, misses: np.ndarray, action: Any, state: State | None
     ) -> None:
         """Raise if a step that went wrong was more than a glitch."""
-        if given is not None and not np.isfinite(given).all():
+        if given is not None and given is not OWN and not np.isfinite(given).all():
             raise InputError("state is not finite. Pass what the last call returned, or None.")
         if misses.max() >= FAULT_AFTER:
-            bad = np.flatnonzero(~(abs(flat[misses.argmax()]) < ABSURD))
-            names = ", ".join(repr(self.guarded.layout.names[column]) for column in bad)
+            row = misses.argmax()
+            cause = "; ".join(self._causes(flat[row], None if state is None else state[row]))
             raise SensorFault(
-                f"{FAULT_AFTER} observations in a row were unusable"
-                f"{names and f' (no valid number for {names})'}. "
-                "Check the sensor. This error's `action` is the safe action.",
+                f"At least {FAULT_AFTER} observations in a row were unusable"
+                f"{cause and f' ({cause})'}. Check the sensor. This error's `action` is the safe "
+                f"action, which holds until {count(self.guarded.restart_after, 'good observation')}"
+                " in a row.",
                 action,
                 state,
             )
+
+    def _causes(self, flat: np.ndarray, state: np.ndarray | None) -> Iterator[str]:
+        guarded = self.guarded
+        for name, value, low, high in zip(guarded.layout.names, flat, *guarded.valid, strict=True):
+            if not abs(value) < ABSURD:
+                yield f"no valid number for {name!r}"
+            elif not low <= value <= high:
+                yield f"{name!r} reads {value:g}, and `valid` is {low:.4g} to {high:.4g}"
+        if guarded.watch and state is not None:
+            record = guarded.watch.split(guarded.split(torch.from_numpy(state[None])).watched)
+            for index in record.accused[0].nonzero()[:, 0].tolist():
+                value = record.suspect[0, index].item() + guarded.centre[index]
+                yield f"{guarded.layout.names[index]!r} jumped to or stuck at {value:.6g}"

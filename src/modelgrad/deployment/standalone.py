@@ -2,16 +2,18 @@
 
 from torch import nn
 
+from modelgrad.analysis.verdict import Verdict
 from modelgrad.controllers.policy import Observation
-from modelgrad.deployment.guard import Guarded, OneHot, State, Values, constant
+from modelgrad.deployment.guard import Guarded, OneHot, State, Values
+from modelgrad.deployment.watch import constant
 
 
 class Standalone(nn.Module):
     """An observation is its numbers side by side, with a discrete part as its value."""
 
-    def __init__(self, guarded: Guarded) -> None:
+    def __init__(self, guarded: Guarded, trust: Verdict) -> None:
         super().__init__()
-        self.guarded, columns = guarded, guarded.layout.columns
+        self.guarded, self.trust, columns = guarded, trust, guarded.layout.columns
         self.choices = OneHot(columns) if any(each.levels for each in columns) else None
         # In two parts, so that a large offset costs no precision.
         self.centre = constant(guarded.centre)

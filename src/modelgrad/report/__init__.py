@@ -14,6 +14,7 @@ from modelgrad.storage import PathLike
 # In the order of the page. Each gives None where it does not apply.
 SECTIONS: list[Callable[[Evidence], Section | None]] = [
     overview.verdict,
+    overview.model_verdict,
     overview.notes,
     responses.responses,
     returns.returns,

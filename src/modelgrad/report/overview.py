@@ -5,6 +5,7 @@ from typing import Any
 
 from modelgrad.analysis.diagnosis import diagnose
 from modelgrad.analysis.evidence import Evidence
+from modelgrad.analysis.verdict import Verdict
 from modelgrad.controllers.shaping import Shaping
 from modelgrad.data.signals import ROLES
 from modelgrad.report.content import Badge, Cell, Listing, Section
@@ -36,15 +37,28 @@ def verdict(run: Evidence) -> Section:
         facts["Last return"] = rounds[-1]["return"]
     if rounds := run.records("round", "seconds"):
         facts["Training time"] = f"{number(sum(each['seconds'] for each in rounds))} s"
-    if (trust := run.trust) is None:
-        reason = (
-            "This controller was learned on the real environment alone, with no model to judge."
-        )
-        return Section("Summary", [reason], facts=facts)
-    facts = {"Steps it holds for": f"{trust.holds_for} of {trust.tried_for}", **facts}
-    text = [*trust.reasons, *filter(None, [trust.experiment])]
+    if run.verdict:
+        return judged("controller", run.verdict, facts, run.guarding)
+    return _on_model(run, facts)
+
+
+def model_verdict(run: Evidence) -> Section | None:
+    """It comes second where there is a controller."""
+    return _on_model(run, {}) if run.verdict and run.trust else None
+
+
+def _on_model(run: Evidence, facts: Mapping[str, Cell]) -> Section:
+    assert run.trust
+    holds = f"{run.trust.holds_for} of {run.trust.tried_for}"
+    return judged("model", run.trust, {"Steps it holds for": holds, **facts})
+
+
+def judged(
+    subject: str, trust: Verdict, facts: Mapping[str, Cell], more: Sequence[str] = ()
+) -> Section:
+    text = [*trust.reasons, *filter(None, [trust.experiment]), *more]
     badge = Badge(trust.verdict.capitalize(), trust.verdict)
-    return Section("How far to trust the model", text, facts=facts, badge=badge)
+    return Section(f"How far to trust the {subject}", text, facts=facts, badge=badge)
 
 
 def notes(run: Evidence) -> Section | None:

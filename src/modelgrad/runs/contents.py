@@ -18,6 +18,7 @@ from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.signals import ROLES, Signals
 from modelgrad.data.trajectories import Trajectories
+from modelgrad.deployment.safeguards import Motion, Safeguards
 from modelgrad.errors import InputError
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.ensemble import Ensemble
@@ -26,7 +27,7 @@ from modelgrad.regulation.regulator import Regulator
 from modelgrad.results import ControlResult, FitResult, Result, parts
 from modelgrad.settings import MethodSettings
 
-FORMAT = 1
+FORMAT = 2
 POLICIES = {each.__name__: each for each in (NetworkPolicy, Regulator)}
 
 Arrays = dict[str, np.ndarray]
@@ -55,6 +56,9 @@ def encode(result: Result) -> tuple[dict[str, Any], Arrays]:
             "critic": agent.critic and agent.critic.shape,
             **_settings(agent),
         }
+        if guard := agent.safeguards:
+            groups["guard"] = {n: a for n, a in vars(guard).items() if isinstance(a, np.ndarray)}
+            groups["motion"] = guard.motion._asdict() if guard.motion else {}
     arrays = {f"{group}.{name}": a for group, part in groups.items() for name, a in part.items()}
     for name, array in arrays.items():
         if np.isnan(array).any():
@@ -97,7 +101,10 @@ def decode(description: Mapping[str, Any], arrays: Arrays) -> Result:
     critic = filled(Critic(generator, **saved["critic"]), "critic") if group("critic") else None
     settings = {"discount": critic.discount, **settings} if critic else settings
     rest = settings, metrics, saved["trained"], saved.get("recipe", {})
-    return ControlResult(policy, scaling, data, model, critic, *rest)
+    motion = Motion(**group("motion")) if group("motion") else None
+    # Format 1 has none, and its agent goes on acting without them.
+    safeguards = Safeguards(**group("guard"), motion=motion) if group("guard") else None
+    return ControlResult(policy, scaling, data, model, critic, *rest, safeguards=safeguards)
 
 
 def begins(data: Trajectories, start: Trajectories) -> bool:

@@ -15,8 +15,9 @@ from modelgrad.data.journal import Journal
 from modelgrad.data.scaling import Scale, Scaling
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
+from modelgrad.deployment.safeguards import for_network
 from modelgrad.envs.interface import Environment
-from modelgrad.envs.spaces import space_to_json
+from modelgrad.envs.spaces import flatten_actions, space_to_json
 from modelgrad.errors import InputError
 from modelgrad.results import ControlResult, Result
 from modelgrad.runs.folder import RunFolder
@@ -167,6 +168,9 @@ def _untrained(data: Trajectories, settings: TrainSettings) -> ControlResult:
     signals = data.signals
     policy = NetworkPolicy(signals, torch.Generator(), hidden=[])
     states, nothing, rewards = (Scale(*np.zeros((2, n))) for n in (len(signals.states), 0, 1))
-    actions = Scale.between(*signals.action_bounds)
-    scaling = Scaling(states, actions, nothing, rewards)
-    return ControlResult(policy, scaling, data, None, None, vars(settings), trained=False)
+    guard = for_network(data, settings)
+    (safe,) = flatten_actions(signals.action_space, guard.safe)
+    scaling = Scaling(states, Scale(safe, 0 * safe), nothing, rewards)
+    return ControlResult(
+        policy, scaling, data, None, None, vars(settings), trained=False, safeguards=guard
+    )

@@ -13,6 +13,7 @@ from modelgrad.controllers.methods import resolved
 from modelgrad.data.collecting import Collector
 from modelgrad.data.journal import Journal
 from modelgrad.data.signals import Signals
+from modelgrad.deployment.safeguards import check_settings, for_network
 from modelgrad.envs.interface import Environment, opened
 from modelgrad.errors import InputError, import_extra
 from modelgrad.models.selection import FEWEST_STEPS, default_width
@@ -61,6 +62,7 @@ def train(
             opened(env, settings.env_kwargs, COPIES if direct else 1)
         )
         signals = Signals.of(interface)
+        check_settings(signals, settings)
         steps, settings = settings.steps, resolved(settings, signals)
         width = settings.width or default_width(signals)
         device = "cpu" if direct else choose_device(settings.device, width)
@@ -81,8 +83,11 @@ def train(
             while agent is None or _learned_steps(agent) < max(steps, journal.steps):
                 with learning(settings.eager):
                     record = _round(rounds, collector, max(steps - journal.steps, 0))
+                if agent is None:  # these steps were random, and later ones are judged against them
+                    record["lengths"] = (journal.data().lengths - 1).tolist()
                 agent = rounds.agent()
                 agent.metrics = metrics = [*metrics, record]
+                agent.safeguards = for_network(agent.data, settings)
                 if run:
                     run.offer(agent)
                 log(record)
@@ -99,7 +104,10 @@ def _round(rounds: Rounds, collector: Collector, steps_left: int) -> dict[str, A
     """Run one round, and return its line for the metrics."""
     started, finished = time.perf_counter(), len(collector.finished)
     figures = rounds.run(steps_left)
-    returns = [episode.total_reward for episode in collector.finished[finished:]]
+    episodes, places = collector.finished[finished:], collector.journal.places()
+    returns = [each.total_reward for each in episodes]
+    if successes := [[places[e.number], e.success] for e in episodes if e.success is not None]:
+        figures["successes"] = successes
     return figures | {
         "stage": "round",
         "steps": collector.journal.steps,
