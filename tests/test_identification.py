@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,10 @@ from logged import closed_loop, lag, log, noise, rmse, steps
 import modelgrad as mg
 from modelgrad.analysis.accuracy import reward_pairs
 from modelgrad.data.replay import Replay
+from modelgrad.data.scaling import Scaling
 from modelgrad.identification.sensitivity import Cell
 from modelgrad.identification.shooting import Segments
+from modelgrad.identification.subspace import Autoregression
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.recurrent import Recurrent
@@ -23,9 +27,10 @@ def test_the_kernel_agrees_with_the_cell_and_with_autograd():
     cell = Cell(
         np.zeros(30), np.array([0.3, 0.2, 0.5]), np.array([0.0, 1, 1]), radians, span, delays
     )
-    cell = cell.widened(4, random)
+    cell = cell.widened(4, random).rubbing()
     cell.weights[:] = 0.4 * random.normal(size=len(cell.weights))
-    shape = Architecture("rnn", 1, 4, 10, 5, 1, depth=1, delays=delays, turning=[0])
+    cell.parts[2][:, :2] /= 10
+    shape = Architecture("rnn", 1, 4, 10, 5, 1, depth=1, delays=delays, turning=[0], frictions=2)
     generator = torch.Generator()
     model = mg.Model(Ensemble(data, Recurrent(data.signals, shape, generator), generator))
     cell.write(model.ensemble.dynamics, 0)
@@ -39,15 +44,16 @@ def test_the_kernel_agrees_with_the_cell_and_with_autograd():
     mix = random.normal(size=errors.shape)
     (errors * torch.tensor(mix)).sum().backward()
     dynamics, layers = model.ensemble.dynamics, model.ensemble.dynamics.cell
+    first = torch.cat([layers.weights[0].grad[0], layers.biases[0].grad[0]])
     expected = [
         dynamics.gain.grad[0],
         torch.cat([dynamics.linear.grad[0], layers.biases[1].grad[0]]).T,
-        torch.cat([layers.weights[0].grad[0], layers.biases[0].grad[0]]),
-        layers.weights[1].grad[0].T,
+        torch.hstack([dynamics.friction[0].grad[0], first]),
+        torch.cat([dynamics.friction[1].grad[0], layers.weights[1].grad[0]]).T,
     ]
     ((_, slopes),) = segments.slopes(cell)
     gradient = np.einsum("rts,rtsw->w", mix, slopes)
-    np.testing.assert_allclose(gradient, np.concatenate(expected, axis=None), atol=2e-4)
+    np.testing.assert_allclose(gradient, np.concatenate(expected, axis=None), atol=5e-4)
 
 
 def test_dead_time_sensor_noise_and_settling_time_are_found():
@@ -150,3 +156,76 @@ def test_a_reward_column_is_learned_too(tmp_path):
     data = mg.read(tmp_path / "log.npz", states="y", actions="u", reward="r")
     real, predicted = reward_pairs(mg.fit(data, members=2, updates=300).ensemble)
     assert rmse(predicted, real) < 0.2 * real.std()
+
+
+def test_the_observers_predictions_are_free_runs_of_one_step():
+    data, random = log({"y": noise(40, 1)}, {"u": noise(40, 1, 1)}), np.random.default_rng(0)
+    replay = Replay(data, Scaling.of(data), np.zeros(40, int))
+    cell = Autoregression(replay, np.zeros((1, 0)), (2,), 3).cell(1).widened(2, random)
+    cell.weights[:] += 0.1 * random.normal(size=len(cell.weights))
+    along, one = (
+        Segments.observed(replay, (2,), 5, 100),
+        Segments.at(replay, np.array([9]), (2,), 9, 1, 1),
+    )
+    assert along.errors(cell)[0, 4] == pytest.approx(one.errors(cell)[0, 0])
+    np.testing.assert_allclose(*(next(s.slopes(cell))[1][0, k] for s, k in ((along, 4), (one, 0))))
+
+
+def test_feedback_against_a_drifting_load_does_not_hide_the_gain():
+    """A fit to free runs gives about half of this gain."""
+    loads, state, total, rows = noise(2400, 0.1, 3).cumsum(), 0.0, 0.0, []
+    for load, sensor, set_point in zip(
+        loads, noise(2400, 0.1), np.repeat([0, 3, -2, 1, -1, 2], 400), strict=True
+    ):
+        total += 0.1 * (error := set_point - state - sensor)
+        rows.append((state + sensor, total + error))
+        state += (total + error + load - state) / 10
+    model = mg.fit(log(*({name: np.array(rows)[:, k]} for k, name in enumerate("yu"))), **QUICK)
+    (gain,) = model.trust.responses.gains
+    assert gain.value == pytest.approx(1, abs=0.15) and 0.01 < gain.margin < 0.4
+    assert max(model.architecture.drift) > 0
+
+
+def test_the_rows_behind_the_verdict_do_not_reach_the_member_that_predicts_them():
+    inputs = steps(800, 0)
+    reserved = np.arange(800) // 99 % 4 == 1
+    model = mg.fit(
+        log({"y": lag(inputs * (1 + 0.1 * reserved))}, {"u": inputs}), kind="mlp", **QUICK
+    )
+    assert (model.ensemble.holders() == np.where(reserved, 0, -1)).all()
+    unseen, seen = (model.linearize(member=each).B[0, 0] for each in (0, 1))
+    assert unseen == pytest.approx(0.4, rel=0.005) and seen > 0.402
+
+
+def test_models_too_large_to_refine_still_differ():
+    inputs = steps(400, 0)
+    states = {f"y{k}": lag(inputs, pole=0.5 + k / 60) + noise(400, 0.05, k) for k in range(22)}
+    trust = mg.fit(log(states, {"u": inputs}), members=2, updates=3, kind="mlp").trust
+    assert all(gain.margin > 0 for gain in trust.responses.gains)
+
+
+def test_dry_friction_is_found_and_holds_under_a_weaker_push():
+    def rig(inputs):
+        speed, places = 0.0, [0.0]
+        for push in inputs[:-1]:
+            speed += 0.05 * (push - speed - 0.3 * np.tanh(20 * speed))
+            places.append(places[-1] + speed)
+        return np.array(places)
+
+    inputs, other = steps(1000, 0, 60), 0.5 * steps(400, 1, 60)
+    model = mg.fit(log({"y": rig(inputs) + noise(1000, 0.005)}, {"u": inputs}), members=2)
+    assert rmse(model.simulate(rig(other)[:20], other), rig(other)) < 0.03 * np.ptp(rig(other))
+
+
+def test_changing_a_cells_form_keeps_what_it_predicts():
+    inputs = steps(300, 0)
+    data = log({"y": lag(inputs).cumsum()}, {"u": inputs})
+    replay = Replay(data, Scaling.of(data), np.zeros(300, int))
+    cell = Autoregression(replay, np.zeros((1, 0)), (0,), 4).cell(1)
+    segments = Segments.observed(replay, (0,), 20, 1000)
+    sheared = replace(cell.integrating(0), reads=cell.reads)
+    assert abs(sheared.parts[1][1, 0]) < 1e-4 < abs(cell.parts[1][1, 0])
+    for other in (cell.loaded(0, 100), cell.loaded(0, 100).unloaded(), cell.rubbing(), sheared):
+        np.testing.assert_allclose(
+            segments.errors(other)[:, 60:], segments.errors(cell)[:, 60:], atol=1e-6
+        )

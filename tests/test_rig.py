@@ -35,9 +35,9 @@ def agent(model):
     return mg.control(model, track=["T"], bounds=BOUNDS, limits=limits, rates=rates, **QUICK)
 
 
-def closed_loop(agent, set_points, gain=1.0, load=0.0, noise=0.0):
+def closed_loop(agent, set_points, gain=1.0, load=0.0, noise=0.0, state=None):
     """The temperatures and the actions on the rig of `heater_log`, at an ambient 20."""
-    random, temperature, state, rows = np.random.default_rng(0), 30.0, None, []
+    random, temperature, rows = np.random.default_rng(0), 30.0, []
     for set_point in set_points:
         seen = [temperature + noise * random.normal(), 20, *np.atleast_1d(set_point)]
         (heater,), state = agent.predict(seen, state)
@@ -256,3 +256,9 @@ def test_the_logs_filters_are_the_regulators():
     for signal, expected in zip(signals, filtered(signals, lags), strict=True):
         gaps, filters = advance(torch.tensor(signal[None]), filters, speeds)
         np.testing.assert_allclose(gaps.view(4, 2), expected[1:], atol=1e-7)
+
+
+def test_one_follow_far_from_the_set_point_costs_little(agent):
+    fresh = closed_loop(agent, [50] * 60)[0]
+    followed = closed_loop(agent, [50] * 60, state=agent.follow([30, 20, 50], [0], None))[0]
+    assert abs(followed - 50).sum() < 1.6 * abs(fresh - 50).sum()

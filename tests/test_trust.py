@@ -1,4 +1,5 @@
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,9 +7,10 @@ from click.testing import CliRunner
 from logged import closed_loop, lag, log, noise, steps
 
 import modelgrad as mg
+from modelgrad.analysis.verdict import correlated_errors, judge
 from modelgrad.cli.commands import main
 from modelgrad.data.scaling import Scaling
-from modelgrad.identification.informativity import dependent_actions, twin_actions
+from modelgrad.identification.informativity import dependent_actions, twin_actions, under_feedback
 
 QUICK = {"updates": 300}
 SINES = np.sin(np.arange(800) / 9) + np.sin(np.arange(800) / 23)
@@ -112,3 +114,41 @@ def test_an_environments_model_is_judged_by_its_predictions():
     assert mg.fit(data, kind="mlp", updates=50).trust.verdict == "good"
     np.random.default_rng(0).shuffle(data.states)
     assert mg.fit(data, kind="mlp", updates=50).trust.verdict == "caution"
+
+
+@pytest.mark.parametrize(
+    ("set_points", "dependent"), [(np.ones(2000), True), (np.repeat([1.0, 1.2], 1000), False)]
+)
+def test_rounding_is_no_excitation(set_points, dependent):
+    data = closed_loop(set_points, 0.9, 0.1, 1.5, 0.06)
+    data = replace(data, states=data.states.round(2), actions=data.actions.round(2))
+    assert dependent_actions(data, Scaling.of(data)) == ["u"] * dependent
+    assert under_feedback(data, Scaling.of(data))
+
+
+def test_a_designed_test_is_not_under_feedback():
+    data = log({"y": lag(steps(800, 0)) + noise(800, 0.01)}, {"u": steps(800, 0)})
+    assert not under_feedback(data, Scaling.of(data))
+
+
+def test_actions_that_explain_nothing_are_not_trusted_however_slowly_the_state_moves():
+    trust = mg.fit(log({"y": noise(1500, 1).cumsum()}, {"u": steps(1500, 0)}), **QUICK).trust
+    assert trust.verdict == "unusable" and "No action has an effect" in trust.reasons[0]
+
+
+def test_a_model_that_only_holds_the_last_value_holds_for_no_step():
+    inputs = steps(1500, 0, 200)
+    model = mg.fit(log({"y": lag(inputs, pole=0.99)}, {"u": inputs}), **QUICK)
+    assert model.trust.holds_for > 100
+    for weights in model.ensemble.dynamics.parameters():
+        weights.data.zero_()
+    trust = judge(model.ensemble, None)
+    assert trust.holds_for == 0 and "no better than holding" in trust.reasons[0]
+
+
+def test_the_residual_tests_find_what_a_model_without_memory_misses():
+    inputs = steps(600, 0)
+    data = log({"y": lag(inputs) + lag(inputs, delay=5) / 3 + noise(600, 0.01)}, {"u": inputs})
+    wrong, right = (mg.fit(data, kind=kind, members=2).ensemble for kind in ("mlp", "rnn"))
+    assert ("y", "u") in correlated_errors(wrong)
+    assert wrong.residuals.abs().max() > right.residuals.abs().max()

@@ -131,6 +131,8 @@ class LogRecipe(NamedTuple):
     margin: float = 0.25  # the hidden layer reads a column this share of its range beyond the log
     history: tuple[int, ...] = (10, 32)  # rows that the observer reads
     horizon: tuple[int, ...] = (32, 2000)  # rows in a free run,
+    stretch: int = 400  # the most rows in a held-out stretch
+    warm_up: int = 40  # rows that an observer runs before its one-step errors count
     decays: float = 4.0  # which lasts this many of the slowest time constant,
     growths: float = 2.0  # or of the time that an unstable rig's error takes to grow
     width: tuple[int, ...] = (12, 24)  # hidden units for a short log, and for a long one
@@ -140,6 +142,17 @@ class LogRecipe(NamedTuple):
     # The share of it by which each stage ends.
     stages: tuple[float, ...] = (0.15, 0.45, 0.55, 0.6, 0.85)
     steps: int = 15  # of Levenberg-Marquardt, for a candidate
+    long_steps: int = 40  # the same for one-step errors, whose valleys are flatter
+    least_charge: float = 0.001  # what a weight must gain for each row, in twice the log-likelihood
+    plausible: float = 3.0  # a longer dead time is preferred if it loses less than this of the same
+    load_memory: float = 1000.0  # rows in which an unmeasured load fades
+    residual_lags: int = 20
+    above_noise: float = (
+        2.0  # free runs that miss by more than this times the noise are fitted too,
+    )
+    free_run_share: float = 0.6  # and win if they leave less than this share of the square error
+    unexplained: float = 0.05  # under feedback it is biased by about what it leaves unexplained
+    doubt: float = 1.5  # how far the rivals stray from the fit, in standard errors
     stalled: float = 0.001  # they end when two in a row gain less than this share
     outlier: float = 3.0  # an error beyond this many typical ones counts in proportion
     penalty: float = 6.0  # the first on the hidden layer's squared weights, over the rows
@@ -161,13 +174,23 @@ class RegulatorRecipe(NamedTuple):
     horizon: tuple[int, ...] = (60, 300)  # within these numbers of rows
     generations: int = 14  # of the search for a PID to start from
     # The steepest slope of one rollout's cost that counts, across an action's range.
+    attempts: int = 3  # designs that are tried while the margins are thin,
+    softening: float = 1.6  # each for a rig that differs this many times more from its model
+    retreat: float = 0.5  # an overshoot of up to this many deviations is met by aiming lower
+    # Beyond where straying costs, as shares of a state's range: no gradient, and then no motion.
+    fences: tuple[float, float] = (0.1, 1.0)
     steepest: float = 20.0
     margin: float = 0.02  # the share of a state's range that is kept clear of a limit,
     margin_noise: float = 3.0  # plus these deviations of its noise
-    gain_error: float = 1.35  # the most that an action's gain is off by, as a factor
-    load: float = 0.03  # the usual size of a load, as a share of an action's range
-    mistimed: float = 0.7  # the share whose timing is off by up to a step either way
-    late: float = 0.12  # the share that is a whole step late
+    beyond: tuple[float, float] = (0.03, 1.0)  # set points pass the log by a share of its range:
+    straight: float = 0.05  # this over the change in the gain's logarithm, within those two
+    gain_error: float = 1.5  # the most that an action's gain is off by, as a factor
+    load: float = 0.02  # the usual size of a load, as a share of an action's range
+    lag: float = 0.05  # the most lag that is added, as a share of the rig's pace
+    least_noise: float = 0.003  # added to each sensor, as a share of the state's span
+    first_stride: float = 0.1  # the size of the first steps, on a rig that does not settle
+    mistimed: float = 0.3  # the share whose timing is off by up to a step either way
+    late: float = 0.08  # the share that is a whole step late
     moving: float = 0.05  # the share that starts in the midst of the log's motion
     burdened: float = 0.3  # the share that starts with a load
     fresh: float = 0.3  # the share that starts with an empty memory
@@ -190,7 +213,7 @@ class CostRecipe(NamedTuple):
     move: float = 0.001  # for moving an action across its range, for each row of the rig's pace,
     dearest_move: float = 0.04  # and at most
     chatter: float = 0.3  # for moves in the calm end,
-    calm_move: float = 0.015  # beyond this share of the range in each step
+    calm_move: float = 0.005  # beyond this share of the range in each step
     fine_error: float = 0.0005  # an error below this costs its square
     fine_move: float = 0.005  # and so does a move
     disagreement: float = 1.0  # for the members' variance about where a reward leads

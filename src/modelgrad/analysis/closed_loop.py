@@ -40,17 +40,24 @@ def reach(world: RigWorld) -> list[str]:
         )
     if not limits.attainable:
         return notes
-    # A tracked state's own limit cuts its range exactly. Another's rules out operating points.
-    aims, others = limits.aims, np.delete(np.arange(len(names)), task.tracked)
-    rests = plant.states[((aims[0] <= plant.states) & (plant.states <= aims[1]))[:, others].all(1)]
-    held = scale.restore(np.stack([rests.min(0), rests.max(0)]).clip(*aims))
-    source = "the model can hold, near the data" if plant.settles else "the data covers"
-    for state in task.tracked:
-        low, high = held[:, state]
-        notes.append(f"Set points of {names[state]} that {source}: about {low:.4g} to {high:.4g}.")
+    for state, ends in zip(task.tracked, limits.offered.T, strict=True):
+        (low, high), cuts = (
+            each * scale.unit[state] + scale.centre[state]
+            for each in (ends, plant.vouched[:, state])
+        )
+        notes.append(
+            f"Set points of {names[state]} can be held from about {low:.4g} to {high:.4g}. Any "
+            f"outside {cuts[0]:.4g} to {cuts[1]:.4g} is cut back: the data cannot vouch for it."
+        )
     if len(task.tracked) > 1:
         notes.append("Not every combination of those set points can be held at once.")
     return notes
+
+
+def hold_time(world: RigWorld) -> int:
+    """The rows for which a step is followed."""
+    wanted = max(PACES * world.plant.pace, SHORTEST, round(2 * (world.task.settle or 0)))
+    return min(wanted, LONGEST)
 
 
 @torch.no_grad()
@@ -60,14 +67,15 @@ def responses(world: RigWorld, regulator: Regulator, pid: Regulator) -> dict[str
     points, members = np.flatnonzero(world.limits.allowed), model.architecture.members
     points = points[plant.states[points, tracked[0]].argsort()]
     first, second = points[len(points) // 4], points[3 * len(points) // 4]
-    steps = min(max(PACES * plant.pace, SHORTEST, round(2 * (world.task.settle or 0))), LONGEST)
+    steps = hold_time(world)
     # The first set point is held for a while, so that the step begins from rest.
     # Drawn toward the middle, the set points stay within reach of a rig that differs.
     ends = 0.6 * plant.states[[first, second]] + 0.4 * plant.states[points].mean(0)
-    set_points = np.repeat(ends[:, tracked], [steps, steps + 1], axis=0)
     gains, late = np.tile(list(CASES.values()), (members, 1)).T[..., None]
-    before = max(Regulator.history, model.architecture.history)
-    scenario = world.sampler.step_test(first, set_points, gains, late, before)
+    set_points = np.repeat(ends[:, None, tracked], [steps, steps + 1], 0).repeat(len(gains), 1)
+    scenario = world.sampler.step_test(
+        set_points, world.history, np.random.default_rng(0), 0, gains, late
+    )
 
     def played(policy: Regulator) -> dict[str, list]:
         rollout = imagine(world, policy, scenario, None)
@@ -107,18 +115,6 @@ def step_figures(record: Mapping[str, Any], key: str) -> Iterator[tuple[float, f
         yield abs(errors[:, 0]).mean(), overshoot, rows if rows < len(errors) else None
 
 
-def doubts(record: Mapping[str, Any]) -> list[str]:
-    """A warning if a predicted response does not settle. A weak rig may rightly fall short."""
-    cases = zip(CASES.items(), step_figures(record, "controller"), strict=True)
-    failed = ", ".join(
-        name for (name, (gain, _)), (*_, rows) in cases if gain >= 1 and rows is None
-    )
-    advice = "See the report's step responses before you use this controller."
-    return [
-        f"In the model, a step of the set point does not settle ({failed.lower()}). {advice}"
-    ] * bool(failed)
-
-
 def _pid_gains(world: RigWorld, pid: Regulator) -> Float[np.ndarray, "tracked action 4"]:
     """The gains P, I and D, and the gain on the set point itself, in user units and in rows."""
     places, scaling = FeatureIndex(pid), world.model.scaling
@@ -137,6 +133,9 @@ def _listed(values: np.ndarray) -> list:
 def regulator_verdict(
     policy: Regulator, model: Ensemble | None, metrics: Sequence[Mapping[str, Any]]
 ) -> Verdict:
-    records = [each for each in metrics if each["stage"] == "responses"]
-    reasons = [doubt for record in records[-1:] for doubt in doubts(record)]
-    return Verdict("caution", (*reasons, "Its margins have not been tested."))
+    """The verdict of the closed-loop tests that `control` ran."""
+    for record in (each for each in reversed(metrics) if each["stage"] == "verdict"):
+        return Verdict(record["verdict"], tuple(record["reasons"]), experiment=record["experiment"])
+    return Verdict(
+        "caution", ("It has not been tested in closed loop. Fit and control again for that.",)
+    )

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.responses import gain_pairs, settling_time, standard_responses, stated_signs
+from modelgrad.recipe import RECIPE
 
 # A response has settled if its last quarter moves it by less than this share of its peak.
 SETTLED = 0.1
@@ -21,7 +22,7 @@ class Gain:
 
     source: str
     state: str
-    # The mean over the members, and two standard errors from their differences.
+    # The mean over the plausible models, and two standard errors from their differences.
     value: float
     margin: float
     lowest: float
@@ -55,17 +56,18 @@ class StepResponses:
 
 
 def step_responses(model: Ensemble, stated: Mapping[str, int] | None) -> StepResponses:
-    """Half the difference between a step up and a step down, averaged over rows of the log.
+    """Of the models that the log cannot rule out.
 
-    The members are refits, each without one stretch in `2 * members`. They share most of their
-    data, so their spread is widened as in the jackknife.
+    A run of format 1 has only its members for that. They share most of their data, so their spread
+    is widened as in the jackknife.
     """
     signals, scaling, members = model.signals, model.scaling, model.architecture.members
-    standard = standard_responses(model)
+    standard = standard_responses(model.plausible())
     per_input = np.concatenate([scaling.actions.gain, scaling.disturbances.gain])
     units = per_input[:, None] * scaling.states.unit
     ends, settles = standard[:, -1], _settles(standard.mean(0))
-    value, margin = ends.mean(0), 2 * ends.std(0, ddof=1) * np.sqrt(2 * members - 1)
+    widening = 1 / RECIPE.log.doubt if model.rivals else np.sqrt(2 * members - 1)
+    value, margin = ends.mean(0), 2 * widening * ends.std(0, ddof=1)
     signs, gains = stated_signs(signals, stated), []
     for (column, source), (place, state) in gain_pairs(signals):
         pair, unit = (column, place), units[column, place]

@@ -1,12 +1,13 @@
 """A model near one operating point, as the matrices of a linear state-space model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from modelgrad.compute.runtime import learning
 from modelgrad.data.replay import Window
@@ -76,25 +77,32 @@ def linearize(
     )
 
 
+def jacobian(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], outputs: int
+) -> Float[np.ndarray, "row output input"]:
+    """Of a function that works row by row. Each row is repeated, so one backward pass finds all."""
+    inputs = [each.detach().repeat_interleave(outputs, 0).requires_grad_() for each in inputs]
+    with learning():
+        total = function(*inputs).unflatten(0, (-1, outputs)).diagonal(dim1=1, dim2=2).sum()
+        parts = torch.autograd.grad(total, inputs, materialize_grads=True)
+    return torch.cat(parts, -1).unflatten(0, (-1, outputs)).double().cpu().numpy()
+
+
 def _jacobians(
     dynamics: Dynamics, scaling: Scaling, point: list[Float[np.ndarray, " column"]]
 ) -> tuple[Float[np.ndarray, "member carry carry"], Float[np.ndarray, "member carry input"]]:
     """The derivatives of one step, in standard units, after a history of standing at the point."""
     architecture, size = dynamics.architecture, dynamics.carry_size
-    # Each member gets one row for each part of the carry, so that one backward pass finds all.
-    shape = (architecture.history + 1, architecture.members * size, -1)
+    shape = (architecture.history + 1, architecture.members, -1)
     scales = scaling.states, scaling.actions, scaling.disturbances
     states, actions, disturbances = (
         dynamics.change.new_tensor(scale.standardize(values)).expand(shape)
         for scale, values in zip(scales, point, strict=True)
     )
-    with learning():
-        carry = dynamics.start(
-            Window.of(states, actions, disturbances, torch.ones_like(states[..., :1]))
-        )
-        inputs = [each.detach().requires_grad_() for each in (carry, actions[0], disturbances[0])]
-        moved = dynamics.step(*inputs)[0].unflatten(0, (-1, size))
-        total = moved.diagonal(dim1=1, dim2=2).sum()
-        parts = torch.autograd.grad(total, inputs, materialize_grads=True)
-    slopes = torch.cat(parts, -1).unflatten(0, (-1, size)).double().cpu().numpy()
+    past = Window.of(states, actions, disturbances, torch.ones_like(states[..., :1]))
+    with torch.no_grad():
+        carry = dynamics.start(past)
+    slopes = jacobian(
+        lambda *inputs: dynamics.step(*inputs)[0], [carry, actions[0], disturbances[0]], size
+    )
     return slopes[..., :size], slopes[..., size:]

@@ -10,7 +10,8 @@ from modelgrad.analysis.gains import StepResponses, step_responses
 from modelgrad.data.signals import ROLES
 from modelgrad.identification.informativity import dependent_actions, twin_actions
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.free_run import free_runs
+from modelgrad.models.free_run import FreeRuns, free_runs
+from modelgrad.recipe import RECIPE
 
 # A prediction holds while its error stays under this share of the state's spread.
 TOLERANCE = 0.25
@@ -18,6 +19,8 @@ TOLERANCE = 0.25
 SHORTEST_HOLD = 10
 # A log that is shorter than this many settling times shows its steady gains only by extension.
 FEWEST_SETTLINGS = 4
+# A correlation of the errors counts if it passes these standard errors, and this size.
+SIGNIFICANT, SIZEABLE = 4.5, 0.1
 MOST_NAMED = 4
 
 
@@ -46,12 +49,18 @@ class Trust(Verdict):
 
 
 def judge(model: Ensemble, signs: Mapping[str, int] | None) -> Trust:
-    holds, tried = _holding(model)
-    is_log = model.signals.interface is None
+    runs, is_log = free_runs(model), model.signals.interface is None
+    holds, tried = _holding(model, runs)
     needed = min(max(SHORTEST_HOLD, is_log * model.settling // 2), tried)
     holding = f"On held-out data, predictions hold for {holds} of the {tried} steps tried."
     doubts, facts = [], [holding]
-    if holds < needed:
+    if not _beats_holding(runs, needed):
+        holds, facts = 0, []
+        doubts = [
+            "On held-out data it predicts no better than holding the last value, so nothing there "
+            "confirms what the actions do."
+        ]
+    elif holds < needed:
         doubts, facts = [f"{holding} A controller needs about {needed}."], []
     if not is_log:
         return Trust("caution" if doubts else "good", (*doubts, *facts), holds, tried, needed)
@@ -65,8 +74,14 @@ def judge(model: Ensemble, signs: Mapping[str, int] | None) -> Trust:
     return Trust(verdict, reasons, holds, tried, needed, responses, covered, experiment=experiment)
 
 
-def _holding(model: Ensemble) -> tuple[int, int]:
-    runs = free_runs(model)
+def _beats_holding(runs: FreeRuns, steps: int) -> bool:
+    """Its own first prediction may be held too, or merely smoothing the noise would pass."""
+    held = (runs.first[None], runs.predicted[:1])[: 1 + (steps > 1)]
+    ours, *theirs = ((runs.error(each)[:steps] ** 2).mean() for each in (runs.predicted, *held))
+    return bool(ours < 0.95 * min(theirs))
+
+
+def _holding(model: Ensemble, runs: FreeRuns) -> tuple[int, int]:
     # However many turns an angle makes, its spread is that within one.
     periods = np.array([model.signals.angles.get(name, np.inf) for name in model.signals.states])
     errors = runs.error(runs.predicted) * np.maximum(
@@ -90,6 +105,8 @@ def _flaws(model: Ensemble) -> Iterator[str]:
                 f"{name} has no variation of its own: it follows from the past states, as under a "
                 "controller with a fixed set point. The log cannot tell what it does."
             )
+    if not model.architecture.actions_matter:
+        yield "No action has an effect that stands out from the noise and the drift in the log."
 
 
 def _doubts(model: Ensemble, responses: StepResponses) -> Iterator[str]:
@@ -106,6 +123,12 @@ def _doubts(model: Ensemble, responses: StepResponses) -> Iterator[str]:
         )
     if len(uncertain) > MOST_NAMED:
         yield f"So are {len(uncertain) - MOST_NAMED} more gains."
+    for state, source in correlated_errors(model)[:MOST_NAMED]:
+        if source in signals.actions:
+            yield (
+                f"The errors in {state} follow earlier moves of {source}, so the model misses part "
+                "of what it does."
+            )
     for name, unit in zip(signals.states, model.scaling.states.unit, strict=True):
         if not unit:
             yield f"{name} never moves, so the model takes it for a constant."
@@ -114,6 +137,21 @@ def _doubts(model: Ensemble, responses: StepResponses) -> Iterator[str]:
             f"The log has {steps:,} steps and the rig takes about {model.settling:,} to settle, so "
             "its steady gains are extrapolated. A longer log would pin them down."
         )
+
+
+def correlated_errors(model: Ensemble) -> list[tuple[str, str]]:
+    """The residual tests that fail: a state, and the column whose past its errors follow."""
+    if not model.rivals:
+        return []
+    signals, rows = model.signals, min(model.data.steps, 2 * RECIPE.log.batch)
+    failed = model.residuals.abs().amax(0) > max(SIGNIFICANT, SIZEABLE * rows**0.5)
+    return [
+        (
+            signals.states[state],
+            (signals.states[state], *signals.actions, *signals.disturbances)[source],
+        )
+        for state, source in failed.nonzero().tolist()
+    ]
 
 
 def _covered(model: Ensemble) -> dict[str, tuple[float, float]]:

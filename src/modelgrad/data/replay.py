@@ -61,7 +61,9 @@ class Replay:
         holders: Int[np.ndarray, " row"],
         device: torch.device | str = "cpu",
     ) -> None:
-        self.data, self.holders, self.step_rows = data, holders, data.step_rows
+        # Rows with a holder below -1 are not offered to learn from.
+        self.data, self.holders = data, holders
+        self.step_rows = data.step_rows[holders[data.step_rows] >= -1]
         rows = len(data.states)
         rewards = np.zeros(rows) if data.rewards is None else data.rewards
         ends = np.zeros((rows, 1), np.float32)

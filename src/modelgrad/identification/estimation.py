@@ -1,10 +1,10 @@
 """Fitting a model to a log from a rig."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
 from modelgrad.compute.runtime import Random
@@ -12,9 +12,13 @@ from modelgrad.data.replay import Replay
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.identification import structure
+from modelgrad.identification.budget import Budget, room_for_units
+from modelgrad.identification.choice import choose, fit_members
+from modelgrad.identification.informativity import under_feedback
 from modelgrad.identification.levenberg_marquardt import Signs
-from modelgrad.identification.sensitivity import Cell
-from modelgrad.identification.subspace import Autoregression, first_guesses
+from modelgrad.identification.prediction_error import PredictionError
+from modelgrad.identification.shooting import RESERVED
+from modelgrad.identification.subspace import Guesses, first_guesses
 from modelgrad.identification.validation import CrossValidation, Spans
 from modelgrad.models.dynamics import Architecture
 from modelgrad.models.ensemble import Ensemble, holders
@@ -30,62 +34,78 @@ from modelgrad.settings import FitSettings
 def identify(
     data: Trajectories, settings: FitSettings, random: Random
 ) -> tuple[Ensemble, list[dict]]:
-    """Choose the structure by held-out free runs, and fit every member. Gives the metrics too."""
+    """Choose the structure, and fit every member and its rivals. Gives the metrics too.
+
+    The rows that member 0 holds out are reserved for the verdict, and inform no choice.
+    """
     signals, scaling, size = data.signals, Scaling.of(data), len(data.signals.states)
-    signs = stated_signs(signals, settings.signs)
+    signs, members = stated_signs(signals, settings.signs), settings.members
     periods = [signals.angles.get(name, math.inf) for name in signals.states]
     turning = np.flatnonzero(np.ptp(data.states, axis=0) > periods).tolist()
-    observes = settings.kind in ("auto", "rnn")
-    families = first_guesses(
-        Replay(data, scaling, np.full(len(data.states), -1)),
-        radians(signals, scaling, turning),
-        with_delays=observes,
-    )
+    observes, rows = settings.kind in ("auto", "rnn"), len(data.states)
+    stretch = min(max(data.steps // (2 * max(members, 4)), 1), RECIPE.log.stretch)
+    folds = holders(rows, members, stretch)
+    # While choosing, each member holds out the stretches before its own.
+    choosing = np.where(folds == 0, RESERVED, holders(rows + stretch, members, stretch)[stretch:])
+    replay, whole = Replay(data, scaling, choosing), Replay(data, scaling, folds)
+    families = first_guesses(replay, radians(signals, scaling, turning), with_delays=observes)
     spans = _spans(data, families, observes)
-    stretch = max(
-        min(data.steps // (2 * max(settings.members, 4)), 2 * spans.horizon, RECIPE.log.horizon[1]),
-        1,
-    )
-    replay = Replay(data, scaling, holders(len(data.states), settings.members, stretch))
     latents = [0] if settings.kind == "mlp" else range(0, 4 * size + 3, math.ceil(size / 2))
-    width = settings.width or max(
-        RECIPE.log.width[0] if data.steps < RECIPE.log.batch else RECIPE.log.width[1], 2 * size
-    )
+    width = settings.width or max(RECIPE.log.width[data.steps >= RECIPE.log.batch], 2 * size)
     with progress("Fitting", 100, "% of the budget") as show:
-        validation = CrossValidation(replay, spans, signs, settings.updates, random.numpy, show)
-        chosen = structure.choose_cells(validation, families, latents, settings.members, width)
+        budget = Budget(data.steps, signs, settings.updates)
+        validation = CrossValidation(replay, spans, budget, random.numpy, show)
+        final = CrossValidation(whole, spans, budget, random.numpy, show)
+        quick = Budget(data.steps, signs, settings.updates, share=0.2)
+        one_step = PredictionError(replay, spans, quick, random.numpy) if observes else None
+        choice = choose(
+            validation, one_step, under_feedback(data, scaling), families, latents, members, width
+        )
+        history = structure.shortest_history(validation, choice.candidate)
+        fitted = fit_members(final, choice, members, width)
 
-    history = structure.shortest_history(validation, chosen) + max(chosen.cell.delays)
-    latent = len(chosen.cell.stride) - size
+    cell = fitted.members[0]
+    latent = len(cell.stride) - size
+    history += max(cell.delays)
+    too_wide = choice.predictor is None and room_for_units(cell) < width - cell.width
     found = "rnn" if history or latent else "mlp"
     architecture = Architecture(
         kind=found if settings.kind == "auto" else settings.kind,
-        members=settings.members,
+        members=members,
         width=width,
         stretch=stretch,
         history=history,
         latent=latent,
         horizon=min(spans.horizon, RECIPE.log.adam_horizon),
-        depth=1,
-        delays=list(chosen.cell.delays),
+        depth=int(too_wide or cell.width > cell.frictions),
+        delays=list(cell.delays),
         turning=turning,
+        frictions=cell.frictions,
+        drift=fitted.drift.tolist(),
+        actions_matter=choice.actions_matter,
+        rivals=len(fitted.rivals),
     )
     dynamics, metrics = Recurrent(signals, architecture, random.weights), validation.metrics
-    model = _assembled(Ensemble(data, dynamics, random.weights), chosen.cells, replay)
-    settling = _settling(model, chosen.cell.reads[:size], spans.reach)
+    model = Ensemble(data, dynamics, random.weights)
+    for network, cells in ((dynamics, fitted.members), (model.rivals, fitted.rivals)):
+        assert network
+        network.calibrate(whole, scaling, first=False)
+        for member, each in enumerate(cells):
+            each.write(network, member)
+        network.noise.copy_(sensor_noise(model, whole))
+    model.residuals.copy_(torch.from_numpy(fitted.residuals))
+    settling = _settling(model, cell.reads[:size], spans.reach)
     model.architecture = dynamics.architecture = replace(architecture, settling=settling)
     if model.reward_varies or model.terminates:
         metrics += _learn_outcomes(model, settings, random)
-    if structure.room_for_units(chosen.cell) < width - chosen.cell.width:
+    if too_wide:
         fitter = Fitter(model.snapshot(), random, metrics, batch=8, rate=2e-3)
         if _adam_helps(fitter, model, settings.updates or RECIPE.log.adam_updates, signs):
             return fitter.model, fitter.metrics
     return model, metrics
 
 
-def _spans(
-    data: Trajectories, families: Sequence[Sequence[Autoregression]], observes: bool
-) -> Spans:
+def _spans(data: Trajectories, families: Guesses, observes: bool) -> Spans:
     """How far to look back and ahead, from the slowest or the most unstable pole."""
     poles = [guess.poles for guess in families[0]]
     radius = float(np.median([abs(each).max() for each in poles]))
@@ -97,9 +117,9 @@ def _spans(
     if radius > 1:
         reach = min(reach, max(round(RECIPE.log.growths / math.log(radius)), 4))
     history = min(max(horizon // 4, RECIPE.log.history[0]), RECIPE.log.history[1], longest // 4)
-    return Spans(
-        history * observes, math.ceil(1.5 * delay), min(horizon, reach), reach, int(integrators)
-    )
+    warm_up = min(RECIPE.log.warm_up, int(np.median(np.repeat(data.lengths, data.lengths))) // 4)
+    history, delay = history * observes, math.ceil(1.5 * delay)
+    return Spans(history, delay, min(horizon, reach), reach, int(integrators), warm_up)
 
 
 def _settling(model: Ensemble, reads: Float[np.ndarray, " state"], reach: int) -> int:
@@ -112,18 +132,9 @@ def _settling(model: Ensemble, reads: Float[np.ndarray, " state"], reach: int) -
     return int(np.clip(np.median(times), 2, reach + delay))
 
 
-def _assembled(model: Ensemble, cells: Sequence[Cell], replay: Replay) -> Ensemble:
-    assert isinstance(model.dynamics, Recurrent)
-    model.dynamics.calibrate(replay, model.scaling, first=False)
-    for member, cell in enumerate(cells):
-        cell.write(model.dynamics, member)
-    model.dynamics.noise.copy_(sensor_noise(model, replay))
-    return model
-
-
 def _learn_outcomes(model: Ensemble, settings: FitSettings, random: Random) -> list[dict]:
     """Fit the reward and the ends beside a stand-in, so that the chosen cells stay as they are."""
-    plain = replace(model.architecture, history=0, latent=0, horizon=1, delays=())
+    plain = replace(model.architecture, history=0, latent=0, horizon=1, delays=(), rivals=0)
     stand_in = Recurrent(model.signals, plain, random.weights)
     fitter = Fitter(Ensemble(model.data, stand_in, random.weights), random)
     updates = settings.updates or 2 * RECIPE.log.adam_updates

@@ -10,6 +10,8 @@ from modelgrad.identification.regression import Matrix, regress, with_one
 MOST_ROWS, MOST_LAGS, MOST_REGRESSORS = 10_000, 20, 200
 # An action follows the states if they leave less than this share of what its own past leaves.
 FOLLOWS = 0.1
+# What the rule may leave beside that, in variances of the log's rounding, which an integrator sums.
+ROUNDING = 4.0
 
 
 def dependent_actions(data: Trajectories, scaling: Scaling) -> list[str]:
@@ -44,9 +46,22 @@ def dependent_actions(data: Trajectories, scaling: Scaling) -> list[str]:
             _centred(rule, spells), _centred(action[rows, None], spells), spells.max()
         )
         own_past = np.hstack([action[earlier[:, 1:]], *others])
-        if unexplained < FOLLOWS * _left(own_past, action[rows, None], 0):
+        if unexplained - ROUNDING * _rounding(data, rows, column) < FOLLOWS * _left(
+            own_past, action[rows, None], 0
+        ):
             found.append(name)
     return found
+
+
+def _rounding(data: Trajectories, rows: Int[np.ndarray, " row"], column: int) -> float:
+    """The variance that the rounding of the action, and of the states it follows, leaves in it."""
+    signals = np.c_[data.states, data.actions[:, column]]
+    changes = signals[rows] - signals[rows - 1]
+    steps = np.where(changes != 0, abs(changes), np.inf).min(0)
+    gains = np.append(regress(changes[:, :-1], changes[:, -1:])[:-1], 1)
+    # Unrounded numbers have a least step too, but the others are no multiples of it.
+    steps = np.where(abs((changes / steps + 0.5) % 1 - 0.5).max(0) < 0.01, steps, 0)
+    return float(((np.nan_to_num(steps, posinf=0) * gains) ** 2).sum() / 12)
 
 
 def twin_actions(data: Trajectories) -> list[str]:
@@ -76,3 +91,25 @@ def _left(inputs: Matrix, target: Float[np.ndarray, "row 1"], fitted: int) -> fl
     return float(
         ((target - with_one(inputs) @ regress(inputs, target, 1e-12)) ** 2).sum() / freedom
     )
+
+
+def under_feedback(data: Trajectories, scaling: Scaling) -> bool:
+    """Whether the latest states tell more of some action's next move than the inputs' own past."""
+    lags, states = 4, scaling.states.standardize(data.states).astype(float)
+    inputs = np.hstack([data.actions, data.disturbances])
+    rows = data.step_rows[lags :: 1 + data.steps // MOST_ROWS]
+    for action in data.actions.T:
+        # The largest moves come from outside, as steps of a set point do, and would hide the rest.
+        recent = action[rows[:, None] - np.arange(lags + 1)]
+        moves, free = np.ptp(recent, axis=1), ~np.isin(recent, (action.min(), action.max())).any(1)
+        earlier = rows[free & (moves <= np.quantile(moves, 0.7)), None] - np.arange(lags + 1)
+        if not len(earlier):
+            continue
+        own, seen = (x.reshape(len(earlier), -1) for x in (inputs[earlier[:, 1:]], states[earlier]))
+        target = action[earlier[:, :1]]
+        if (
+            _left(np.hstack([own, seen]), target, 0)
+            < 0.9 * _left(own, target, 0) - 1e-12 * action.var()
+        ):
+            return True
+    return False

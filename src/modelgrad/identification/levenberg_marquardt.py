@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,13 @@ EXACT = 1e-5
 LEAST_GAIN = 0.02
 
 
+class Fit(NamedTuple):
+    cell: Cell
+    steps: int
+    # How many of the hidden layer's weights the log determines, rather than the penalty.
+    freedom: float
+
+
 def refine(
     cell: Cell,
     segments: Segments,
@@ -29,32 +37,38 @@ def refine(
     steps: int,
     penalty: float,
     signs: Signs,
-) -> tuple[Cell, int]:
+    observer_only: bool = False,
+    damping: float = 1e-2,
+) -> Fit:
     """Lower the weighted squares of the counted errors, plus `penalty` times those of the hidden
-    layer's weights. Returns the cell, and the number of steps that it took."""
-    (pull, home), errors = _prior(cell, penalty), segments.errors(cell)
-    damping, stalls, taken = 1e-2, 0, 0
+    layer's weights. From a cell that already fits, little `damping` lets the weak directions move.
+    """
+    (pull, home), errors, free = _prior(cell, penalty), segments.errors(cell), cell.free
+    free = free & (np.arange(len(free)) < cell.parts[0].size) if observer_only else free
+    stalls = taken = 0
+    # One-step errors are independent, so the least gain that means anything is known.
+    stalled = 0.2 / max(counted.sum(), 200) if segments.one_step else RECIPE.log.stalled
 
     def cost(cell: Cell, misses: Errors) -> float:
         wrong = sum((miss**2).sum() for miss, _ in _wrong_gains(cell, segments, signs, False))
         return (misses**2).sum() + wrong + pull @ (cell.weights - home) ** 2
 
     while taken < steps and stalls < 2:
-        emphasis, taken = _emphasis(errors, counted), taken + 1
+        emphasis, taken = _emphasis(errors, counted, segments.one_step), taken + 1
         misses = errors * emphasis
         before = cost(cell, misses)
-        curvature, gradient = (
-            torch.from_numpy(np.diag(pull)),
-            torch.from_numpy(pull * (cell.weights - home)),
-        )
+        whole, slope = torch.from_numpy(np.diag(pull)), torch.tensor(pull * (cell.weights - home))
         for miss, slopes in _linearised(cell, segments, misses, emphasis, signs):
-            curvature.addmm_(slopes.T, slopes)
-            gradient.addmv_(slopes.T, miss)
-        for _ in range(12):
-            factor, failed = torch.linalg.cholesky_ex(curvature + damping * torch.eye(len(pull)))
+            whole.addmm_(slopes.T, slopes)
+            slope.addmv_(slopes.T, miss)
+        curvature, gradient = whole[free][:, free].nan_to_num(), slope[free, None]
+        for _ in range(16):
+            factor, failed = torch.linalg.cholesky_ex(
+                curvature + damping * torch.eye(len(gradient))
+            )
             if not failed:
-                step = torch.cholesky_solve(gradient[:, None], factor)[:, 0].numpy()
-                moved = replace(cell, weights=cell.weights - step)
+                moved = replace(cell, weights=cell.weights.copy())
+                moved.weights[free] -= torch.cholesky_solve(gradient, factor)[:, 0].numpy()
                 errors = segments.errors(moved)
                 if (after := cost(moved, errors * emphasis)) < before:
                     break
@@ -62,8 +76,10 @@ def refine(
         else:
             break
         cell, damping = moved, max(damping / 3, 1e-10)
-        stalls = stalls + 1 if after > (1 - RECIPE.log.stalled) * before else 0
-    return cell, taken
+        stalls = stalls + 1 if after > (1 - stalled) * before else 0
+    variances = torch.linalg.inv_ex(curvature + 1e-9 * torch.eye(len(gradient)))[0].diag().numpy()
+    shares = (1 - variances * pull[free])[pull[free] == penalty]
+    return Fit(cell, taken, float(np.nan_to_num(shares).clip(0, 1).sum()) if penalty else 0.0)
 
 
 def _prior(cell: Cell, penalty: float) -> tuple[Float[np.ndarray, " weight"], ...]:
@@ -76,15 +92,16 @@ def _prior(cell: Cell, penalty: float) -> tuple[Float[np.ndarray, " weight"], ..
     return pulled.weights, home.weights
 
 
-def _emphasis(errors: Errors, counted: Bool[np.ndarray, "run kept"]) -> Errors:
+def _emphasis(errors: Errors, counted: Bool[np.ndarray, "run kept"], alike: bool) -> Errors:
     """Weights that bring the sum of squares near 1.
 
     As in maximum likelihood, an error is set against the typical one of its state up to its time in
-    the run. Outliers are held back as by Huber's loss.
+    the run, or at any time if all are `alike`. Outliers are held back as by Huber's loss.
     """
     squares = errors**2 * counted[..., None]
     counts = counted.sum(0).cumsum().clip(1)[:, None]
     typical = squares.sum(0).cumsum(0) / counts + EXACT**2
+    typical = typical[-1] if alike else typical
     weights = counted[..., None] / np.maximum(
         typical, np.sqrt(squares * typical) / RECIPE.log.outlier
     )
@@ -112,7 +129,8 @@ def _wrong_gains(
         return
     few = slice(None, None, 1 + len(segments.opening) // 12)
     measured, opening = segments.measured[few].copy(), segments.opening[few].copy()
-    history, times = measured.shape[1] - 1, np.array([1, 2, 4, 8]) * (segments.times[-1] // 2 + 1)
+    span = len(segments.times) // 8 if segments.one_step else segments.times[-1] // 2
+    history, times = measured.shape[1] - 1, np.array([1, 2, 4, 8]) * (span + 1)
     held = segments.arrived[few][:, np.arange(history + times[-1] + 1).clip(max=history)]
     held[::2, history:] = 0
     shape = (2, len(opening), len(times), measured.shape[2], len(cell.weights) * derivatives)

@@ -6,23 +6,25 @@ here carries it forward through time instead. It is tested against `Recurrent` a
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numba
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from modelgrad.identification.regression import Matrix
 from modelgrad.models.dynamics import BOUND
-from modelgrad.models.recurrent import Recurrent
+from modelgrad.models.recurrent import SHARP, Recurrent
 
 # The hidden numbers start with a deviation of 1, and the hidden layer reads them up to this.
 HIDDEN_SPAN = 4.0
+# A load's stride.
+LOAD_PACE = 0.03
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cell:
     """A member of `Recurrent` with one hidden layer, or with none. The names are the same."""
 
@@ -33,6 +35,12 @@ class Cell:
     span: Float[np.ndarray, "low_or_high feature"]
     delays: tuple[int, ...]
     width: int = 0
+    # How many of the first hidden units are dry friction: a sharp tanh in place of the SiLU.
+    frictions: int = 0
+    # The hidden numbers that are unmeasured loads: only their own past and the observer move them.
+    loads: tuple[int, ...] = ()
+    # The rows that the regression read which it began as.
+    lags: int = 1
     # The weights as they were when the cell last gained some. A penalty pulls toward them.
     home: Float[np.ndarray, " weight"] | None = None
 
@@ -53,16 +61,28 @@ class Cell:
 
     def widened(self, width: int, random: np.random.Generator) -> Self:
         """This cell with more hidden units, which nothing reads yet."""
-        (gain, linear, first, last), added = self.parts, width - self.width
+        (gain, linear, first, last), added = self.parts, max(width - self.width, 0)
         fresh = random.normal(size=(len(first), added)) / math.sqrt(2.0 * (len(first) - 1))
         fresh[-1] = random.normal(size=added)
         layers = np.hstack([first, fresh]), np.pad(last, [(0, 0), (0, added)])
         weights = np.concatenate([gain, linear, *layers], axis=None)
-        return replace(self, weights=weights, width=width, home=weights)
+        return replace(self, weights=weights, width=self.width + added, home=weights)
 
     def narrowed(self) -> Self:
         """This cell without its hidden layer."""
-        return replace(self, weights=np.concatenate(self.parts[:2], axis=None), width=0, home=None)
+        weights = np.concatenate(self.parts[:2], axis=None)
+        return replace(self, weights=weights, width=0, frictions=0, home=None)
+
+    def rubbing(self) -> Self:
+        """This cell with a unit for the sign of each state's speed, which nothing reads yet."""
+        (gain, linear, first, last), count = self.parts, len(self.radians)
+        speeds = linear[:count].T.copy()
+        speeds[-1 - len(self.delays) : -1] = 0
+        layers = np.hstack([speeds, first]), np.pad(last, [(0, 0), (count, 0)])
+        weights = np.concatenate([gain, linear, *layers], axis=None)
+        return replace(
+            self, weights=weights, width=self.width + count, frictions=count, home=weights
+        )
 
     def grown(self, pace: float, random: np.random.Generator) -> Self:
         """This cell with one more hidden number, which follows a random mix of the features at
@@ -77,14 +97,67 @@ class Cell:
         stride, reads = np.append(self.stride, pace), np.append(self.reads, 1)
         return replace(self, weights=weights, stride=stride, reads=reads, span=span, home=weights)
 
+    def grown_to(self, core: int, pace: float, random: np.random.Generator) -> Self:
+        if len(self.stride) >= core:
+            return self
+        return self.grown(pace, random).grown_to(core, pace, random)
+
+    def unloaded(self) -> Self:
+        """This cell without its loads."""
+        (gain, linear, first, last), drop = self.parts, partial(np.delete, obj=list(self.loads))
+        parts = drop(gain, axis=1), drop(drop(linear, axis=0), axis=1), drop(first, axis=0)
+        weights = np.concatenate([*parts, drop(last, axis=0)], axis=None)
+        kept: dict[str, Any] = {
+            name: drop(getattr(self, name), axis=-1) for name in ("stride", "reads", "span")
+        }
+        return replace(self, weights=weights, loads=(), home=weights, **kept)
+
+    def loaded(self, action: int, memory: float) -> Self:
+        """This cell with a load that acts as this action does, and fades in `memory` rows."""
+        core, cell = len(self.stride), self.grown(LOAD_PACE, np.random.default_rng(0))
+        linear = cell.parts[1]
+        linear[:, core] = linear[:, action - 1 - len(self.delays)]
+        linear[core] = -np.eye(linear.shape[1])[core] / (memory * LOAD_PACE)
+        cell.span[:, core] = 0
+        return replace(cell, loads=(*self.loads, core))
+
+    @cached_property
+    def free(self) -> Bool[np.ndarray, " weight"]:
+        """The weights that fitting may move."""
+        mask = replace(self, weights=np.ones_like(self.weights))
+        _, linear, first, last = mask.parts
+        linear[self.loads, :], last[self.loads, :], first[:-1][~self.span.any(0)] = 0, 0, 0
+        return mask.weights > 0
+
     def integrating(self, state: int) -> Self:
-        """This cell, blind to the level of one state."""
-        return replace(self, reads=self.reads * (np.arange(len(self.reads)) != state))
+        """This cell, blind to the level of one state. Its hidden numbers first shed that level."""
+        core, cell = len(self.stride), replace(self, weights=self.weights.copy(), home=None)
+        gain, linear, first, last = cell.parts
+        hidden, shear = np.setdiff1d(np.arange(len(self.radians), core), self.loads), np.eye(core)
+        shear[hidden, state] = np.linalg.lstsq(
+            linear[np.ix_(hidden, hidden)], linear[hidden, state]
+        )[0]
+        left, right = shear * self.stride / self.stride[:, None], 2 * np.eye(core) - shear
+        gain[:], linear[:], last[:] = gain @ left.T, left @ linear, left @ last
+        linear[:, :core], first[:core] = linear[:, :core] @ right, right.T @ first[:core]
+        return replace(cell, reads=self.reads * (np.arange(core) != state))
 
     def affine(self) -> Self:
         """This cell, with inputs that act through the linear path alone."""
         inputs = np.arange(self.span.shape[1]) >= self.span.shape[1] - len(self.delays)
         return replace(self, span=np.where(inputs, 0.0, self.span))
+
+    def hammerstein(self) -> Self:
+        """This cell, with a hidden layer that reads the inputs alone, as a curved valve does."""
+        return replace(self, span=self.span - self.affine().span)
+
+    @property
+    def observes_stably(self) -> bool:
+        """Whether the observer's errors fade, by the linear path."""
+        core, (gain, linear, _, _) = len(self.stride), self.parts
+        moves = np.eye(core) + self.stride[:, None] * linear[:, :core] * self.reads
+        pull = self.stride[:, None] * gain.T / self.stride[: len(gain)] @ np.eye(len(gain), core)
+        return bool(abs(np.linalg.eigvals(np.nan_to_num(moves - pull @ moves))).max() < 1)
 
     @property
     def is_affine(self) -> bool:
@@ -92,20 +165,27 @@ class Cell:
 
     @torch.no_grad()
     def write(self, dynamics: Recurrent, member: int) -> None:
+        """The first member sets the strides, and the others are converted to them."""
+        for name in () if member else ("stride", "reads", "radians", "span"):
+            getattr(dynamics, name).copy_(torch.from_numpy(getattr(self, name)))
         gain, linear, first, last = map(torch.from_numpy, self.parts)
+        ratio = (torch.from_numpy(self.stride) / dynamics.stride)[:, None]
+        gain, linear, last = gain * ratio.T / ratio[: len(gain)], linear * ratio, last * ratio
         network = dynamics.cell
         dynamics.gain[member] = gain
-        dynamics.linear[member], network.biases[1][member, 0] = linear.T[:-1], linear.T[-1]
+        dynamics.linear[member], network.biases[-1][member, 0] = linear.T[:-1], linear.T[-1]
         # Hidden units that this cell lacks keep their first weights, and nothing reads them.
-        used = slice(self.width)
-        network.weights[0][member, :, used], network.biases[0][member, 0, used] = (
-            first[:-1],
-            first[-1],
-        )
-        network.weights[1][member] = 0
-        network.weights[1][member, used] = last.T
-        for name in ("stride", "reads", "radians", "span"):
-            getattr(dynamics, name).copy_(torch.from_numpy(getattr(self, name)))
+        rubs, used = self.frictions, slice(self.width - self.frictions)
+        network.weights[-1][member] = 0
+        if self.width > rubs:
+            network.weights[0][member, :, used] = first[:-1, rubs:]
+            network.biases[0][member, 0, used] = first[-1, rubs:]
+            network.weights[1][member, used] = last.T[rubs:]
+        if rubs:
+            dynamics.friction[0][member], dynamics.friction[1][member] = (
+                first[:, :rubs],
+                last.T[:rubs],
+            )
 
     def run(
         self,
@@ -117,13 +197,14 @@ class Cell:
     ) -> Float[np.ndarray, "run kept state"]:
         """Observe each run from its `opening` row, and predict at these times after the history.
 
-        Time 0 is one step on. `arrived` holds the inputs as they leave their dead times.
+        Time 0 is one step on, and a negative time is the observer's prediction within the history.
+        `arrived` holds the inputs as they leave their dead times.
         If `slopes` is given, it receives the derivatives.
         """
         states = np.empty((len(measured), len(times), measured.shape[2]))
         slopes = np.empty((*states.shape, 0)) if slopes is None else slopes
         fixed = self.stride, self.reads, self.radians, self.span
-        _run(*self.parts, *fixed, measured, arrived, opening, times, states, slopes)
+        _run(*self.parts, *fixed, self.frictions, measured, arrived, opening, times, states, slopes)
         return states
 
 
@@ -137,6 +218,7 @@ def _run(
     reads: Any,
     radians: Matrix,
     span: Matrix,
+    frictions: int,
     measured: Any,
     arrived: Any,
     opening: Any,
@@ -175,7 +257,10 @@ def _run(
             for k in range(count):
                 for j in range(width):
                     hidden[j] += within[k] * first[k, j]
-            for j in range(width):
+            for j in range(frictions):
+                hidden[j] = math.tanh(SHARP * hidden[j])
+                bend[j] = SHARP * (1 - hidden[j] ** 2)
+            for j in range(frictions, width):
                 gate = 1 / (1 + math.exp(-hidden[j]))
                 bend[j], hidden[j] = gate * (1 + hidden[j] * (1 - gate)), gate * hidden[j]
 
@@ -221,6 +306,12 @@ def _run(
                 for p in range(weights):
                     old[i, p] = new[i, p]
 
+            if time - history == times[kept]:
+                for s in range(size):
+                    states[run, kept, s] = x[s]
+                    for p in range(weights):
+                        slopes[run, kept, s, p] = old[s, p]
+                kept += 1
             if time < history:
                 for s in range(size):
                     surprise[s] = (measured[run, time + 1, s] - x[s]) / stride[s]
@@ -234,9 +325,3 @@ def _run(
                             old[i, p] += pull * new[s, p]
                         if weights:
                             old[i, s * core + i] += stride[i] * surprise[s]
-            elif time - history == times[kept]:
-                for s in range(size):
-                    states[run, kept, s] = x[s]
-                    for p in range(weights):
-                        slopes[run, kept, s, p] = old[s, p]
-                kept += 1

@@ -12,6 +12,8 @@ from modelgrad.data.replay import Replay, Window
 from modelgrad.identification.sensitivity import Cell
 
 ERRORS_AT_ONCE = 400
+# The holder of rows that are kept for the verdict: no fit counts them, and no choice.
+RESERVED = -2
 
 Errors = Float[np.ndarray, "run kept state"]
 
@@ -51,20 +53,40 @@ class Segments:
         lead, every = max(delays), math.ceil(horizon / kept)
         early = 2 ** np.arange(every.bit_length()) - 1
         times = np.union1d(early, np.arange(horizon - 1, -1, -every))
-        window = replay.window(rows, lead + history, horizon)
+        return cls._cut(replay.window(rows, lead + history, horizon), delays, history, times)
+
+    @classmethod
+    def observed(cls, replay: Replay, delays: Sequence[int], warm_up: int, most: int) -> Self:
+        """Up to `most` rows, each predicted one step ahead by an observer that has warmed up."""
+        data = replay.data
+        length = min(int(np.median(np.repeat(data.lengths, data.lengths))) - 1, 20 * warm_up + 20)
+        starts = [
+            np.arange(rows.start, rows.stop - 1 - warm_up, length - warm_up)
+            for rows in data.episodes()
+        ]
+        rows = np.concatenate(starts)
+        window = replay.window(rows[:: 1 + len(rows) * length // most], max(delays), length)
+        return cls._cut(window, delays, length, np.arange(warm_up - length, 0))
+
+    @classmethod
+    def _cut(cls, window: Window, delays: Sequence[int], history: int, times: np.ndarray) -> Self:
         states, valid, holder = (
-            part[lead:].transpose(0, 1).cpu().numpy()
+            part[max(delays) :].transpose(0, 1).cpu().numpy()
             for part in (window.states, window.valid[..., 0], window.holder[..., 0])
         )
         return cls(
             np.ascontiguousarray(states[:, : history + 1], float),
             np.ascontiguousarray(arrivals(window, delays)),
-            (valid[:, :history] == 0).sum(1),
+            valid[:, : history + 1].argmax(1),
             times,
             states[:, history + 1 + times].astype(float),
-            valid[:, history + times] > 0,
+            (valid[:, history + times] > 0) & (holder[:, history + times] != RESERVED),
             holder[:, history + times].astype(int),
         )
+
+    @property
+    def one_step(self) -> bool:
+        return bool(self.times[0] < 0)
 
     def shuffled(self) -> Self:
         """The same histories, each followed by inputs from elsewhere in the log."""

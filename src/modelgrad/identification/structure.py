@@ -12,19 +12,18 @@ from itertools import chain
 
 import numpy as np
 
+from modelgrad.identification.budget import room_for_units
 from modelgrad.identification.sensitivity import Cell
-from modelgrad.identification.subspace import Autoregression
-from modelgrad.identification.validation import MOST_WEIGHTS, Candidate, CrossValidation
+from modelgrad.identification.subspace import Guesses
+from modelgrad.identification.validation import Candidate, CrossValidation
 from modelgrad.recipe import RECIPE
 
 LINEAR, NONLINEAR, PENALTIES, RESTARTS, POLISH = RECIPE.log.stages
 
-Families = Sequence[Sequence[Autoregression]]
-
 
 def choose_cells(
     validation: CrossValidation,
-    families: Families,
+    families: Guesses,
     latents: Sequence[int],
     members: int,
     width: int,
@@ -39,19 +38,54 @@ def choose_cells(
     )
     linear = _integrating(validation, _simplest(chain(*orders)), slack=0.1)
     width = min(width, room_for_units(linear.cell))
-    if width >= 2:
-        narrow = width if validation.log_is_short else width * 2 // 3
-        nonlinear = _best_nonlinear(
-            validation, orders, narrow, len(linear.cell.radians) + latents[-1]
-        )
-        if nonlinear.score < linear.score - RECIPE.log.gain:
-            return _polished(validation, _restarted(validation, nonlinear), members, width)
-    return _polished(validation, linear, members, 0)
+    if width < 2:
+        return linear
+    narrow = width if validation.log_is_short else width * 2 // 3
+    tried = _nonlinear(validation, orders, narrow, len(linear.cell.radians) + latents[-1])
+    best = _with_best_penalty(validation, _simplest(tried))
+    if best.score < linear.score - RECIPE.log.gain:
+        best = _averaged(validation, _restarted(validation, best), tried)
+    else:
+        best = linear
+    return _with_friction(validation, best, _simplest(chain(*orders), charge=0.3))
 
 
-def room_for_units(cell: Cell) -> int:
-    """How many more hidden units Gauss-Newton steps could fit."""
-    return (MOST_WEIGHTS - len(cell.weights)) // sum(cell.parts[1].shape)
+def _averaged(
+    validation: CrossValidation, best: Candidate, tried: Sequence[Candidate]
+) -> Candidate:
+    """A short log chooses an order by chance, so every other member takes the next best one."""
+
+    def form(cell: Cell) -> tuple:
+        return cell.delays, cell.is_affine, cell.reads.min()
+
+    others = [
+        each
+        for each in tried
+        if form(each.cell) == form(best.cell) and len(each.cell.reads) != len(best.cell.reads)
+    ]
+    if len(best.cells) == 1 or not others:
+        return best
+    other = _best(
+        [_best(others), validation.candidate(_best(others).cells, RECIPE.log.steps, best.penalty)]
+    )
+    if other.score > best.score + 2 * RECIPE.log.setback:
+        return best
+    core = max(len(best.cell.reads), len(other.cell.reads))
+    cells = [(best, other)[m % 2].cells[m] for m in range(len(best.cells))]
+    return replace(best, cells=[cell.grown_to(core, 0.5, validation.random) for cell in cells])
+
+
+def _with_friction(validation: CrossValidation, best: Candidate, lean: Candidate) -> Candidate:
+    """A lean linear cell with dry friction, where that does as well as the best.
+
+    An integrator adds up the errors of a hidden layer under new inputs, so there it may do worse.
+    """
+    if len(lean.cell.reads) == len(lean.cell.radians) or validation.budget.spent > POLISH:
+        return best  # a speed is a hidden number, and there is none
+    cells = _integrating(validation, lean, RECIPE.log.integrator_credit).cells
+    rubbing = _lengthened(validation, [cell.rubbing() for cell in cells], RECIPE.log.penalty / 20)
+    slack = RECIPE.log.integrator_credit * (best.cell.width > 0 and not rubbing.cell.reads.all())
+    return rubbing if rubbing.score < best.score + (slack or -RECIPE.log.setback) else best
 
 
 def shortest_history(validation: CrossValidation, candidate: Candidate) -> int:
@@ -83,7 +117,7 @@ def _simplest(
 
 
 def _linear_orders(
-    validation: CrossValidation, families: Families, latents: Sequence[int], members: int
+    validation: CrossValidation, families: Guesses, latents: Sequence[int], members: int
 ) -> list[list[Candidate]]:
     """A linear cell for each family at each order, until two orders in a row bring nothing."""
     orders: list[list[Candidate]] = []
@@ -93,7 +127,7 @@ def _linear_orders(
             starts = [guess.cell(latent) for guess in family]
             if orders:
                 starts.append(
-                    _grown(validation, orders[-1][place].cell, len(starts[0].stride), 0.2)
+                    orders[-1][place].cell.grown_to(len(starts[0].stride), 0.2, validation.random)
                 )
             fitted = [_lengthened(validation, [start], 0.0, steps=6).cell for start in starts]
             cell = min(fitted, key=lambda each: validation.seen(0, each))
@@ -103,38 +137,38 @@ def _linear_orders(
                 )
             )
         orders.append(rivals)
-        if _simplest(chain(*orders)) not in chain(*orders[-2:]) or validation.spent > LINEAR:
+        if _simplest(chain(*orders)) not in chain(*orders[-2:]) or validation.budget.spent > LINEAR:
             break
     return orders
 
 
-def _best_nonlinear(
+def _nonlinear(
     validation: CrossValidation, orders: Sequence[Sequence[Candidate]], width: int, largest: int
-) -> Candidate:
-    """The best cell with a hidden layer, and with a core of at most `largest` numbers.
+) -> list[Candidate]:
+    """Cells with a hidden layer, and with a core of at most `largest` numbers.
 
     A linear cell's error hides what its order lacks, so the orders are tried anew, from the lowest.
     """
     lean = _simplest(chain(*orders), charge=0.3)
     untried = [order for order in orders if _best(order).score < lean.score + 1]
     candidates: list[Candidate] = []
-    while not candidates or validation.spent < NONLINEAR:
+    while not candidates or validation.budget.spent < NONLINEAR:
         leader = _simplest(candidates) if candidates else None
         for start in _starts(validation, untried.pop(0)) if untried else []:
             # Where an integrator leads, a cell that reads the level could win only by rote.
             by_rote = candidates and start.cell.reads.min() > _simplest(candidates).cell.reads.min()
-            if not candidates or (validation.spent < NONLINEAR and not by_rote):
+            if not candidates or (validation.budget.spent < NONLINEAR and not by_rote):
                 candidates.append(
                     _with_hidden_layer(
                         validation, start, width, _simplest(candidates) if candidates else None
                     )
                 )
         if leader and (core := len(leader.cell.stride) + 1) <= largest:
-            cells = [_grown(validation, cell, core, 0.5) for cell in leader.cells]
+            cells = [cell.grown_to(core, 0.5, validation.random) for cell in leader.cells]
             candidates.append(validation.candidate(cells, RECIPE.log.steps, RECIPE.log.penalty))
         if _simplest(candidates) is leader and lean not in chain(*untried):
             break
-    return _with_best_penalty(validation, _simplest(candidates))
+    return candidates
 
 
 def _with_hidden_layer(
@@ -176,7 +210,7 @@ def _integrating(validation: CrossValidation, candidate: Candidate, slack: float
     for state in np.flatnonzero(candidate.cell.reads[: len(candidate.cell.radians)]).tolist():
         if (
             candidate.cell.reads == 0
-        ).sum() < validation.spans.integrators and validation.spent < NONLINEAR:
+        ).sum() < validation.spans.integrators and validation.budget.spent < NONLINEAR:
             blind = _lengthened(
                 validation, [cell.integrating(state) for cell in candidate.cells], 0.0
             )
@@ -194,12 +228,12 @@ def _with_best_delays(validation: CrossValidation, candidate: Candidate, until: 
         return validation.seen(0, cell) + 0.002 * math.sqrt(sum(cell.delays)), cell
 
     given = candidate.cell.delays
-    if not any(given) or validation.spent > until:
+    if not any(given) or validation.budget.spent > until:
         return candidate
     score, cell = fitted(candidate.cell)
     for column in np.flatnonzero(given):
         step = math.ceil(given[column] / 4)
-        while step and validation.spent < until:
+        while step and validation.budget.spent < until:
             for delay in (cell.delays[column] - step, cell.delays[column] + step):
                 delays = (*cell.delays[:column], delay, *cell.delays[column + 1 :])
                 possible = 0 <= delay <= validation.spans.delay
@@ -225,7 +259,7 @@ def _with_best_penalty(validation: CrossValidation, candidate: Candidate) -> Can
     )
     for factor in (1 / 5, 5):
         path = [candidate]
-        while len(path) < 4 and validation.spent < PENALTIES:
+        while len(path) < 4 and validation.budget.spent < PENALTIES:
             path.append(
                 validation.candidate(path[-1].cells, RECIPE.log.steps, path[-1].penalty * factor)
             )
@@ -243,7 +277,7 @@ def _restarted(validation: CrossValidation, candidate: Candidate) -> Candidate:
     cells = list(candidate.cells)
     plain = _lengthened(validation, [cell.narrowed() for cell in cells], 0.0).cells
     for _ in range(3):
-        if validation.spent > RESTARTS:
+        if validation.budget.spent > RESTARTS:
             break
         fresh = [cell.widened(candidate.cell.width, validation.random) for cell in plain]
         for member, cell in enumerate(_lengthened(validation, fresh, candidate.penalty).cells):
@@ -251,7 +285,7 @@ def _restarted(validation: CrossValidation, candidate: Candidate) -> Candidate:
     return validation.judged(cells, candidate.penalty)
 
 
-def _polished(
+def polished(
     validation: CrossValidation, candidate: Candidate, members: int, width: int
 ) -> Candidate:
     """A cell for every member, fitted to large batches of long runs while that helps it."""
@@ -268,15 +302,15 @@ def _polished(
                 cell,
                 member,
                 segments,
-                RECIPE.log.steps if validation.spent < 1 else 2,
+                RECIPE.log.steps if validation.budget.spent < 1 else 2,
                 candidate.penalty,
             )
             # More rows and longer runs are the better guide, unless the fit has plainly gone wrong.
             if (score := validation.seen(member, fitted)) < scores[member] + RECIPE.log.setback:
                 cells[member], scores[member] = fitted, score
         candidate = validation.judged(list(cells), candidate.penalty)
-        if validation.spent > 1 or (
-            turn and (validation.spent > POLISH or scores.mean() > before - 0.01)
+        if validation.budget.spent > 1 or (
+            turn and (validation.budget.spent > POLISH or scores.mean() > before - 0.01)
         ):
             break
     return candidate
@@ -296,9 +330,3 @@ def _lengthened(
                 validation.fit(cell, m, segments, steps, penalty) for m, cell in enumerate(cells)
             ]
     return validation.candidate(cells, steps, penalty)
-
-
-def _grown(validation: CrossValidation, cell: Cell, core: int, pace: float) -> Cell:
-    while len(cell.stride) < core:
-        cell = cell.grown(pace, validation.random)
-    return cell

@@ -4,10 +4,13 @@ A high-order autoregression with inputs (ARX) is consistent even in closed loop.
 in which its predicted futures vary are the hidden state, as in predictor-based subspace methods.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Float
 
 from modelgrad.data.replay import Replay
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.identification.regression import regress, with_one
 from modelgrad.identification.sensitivity import HIDDEN_SPAN, Cell
 from modelgrad.identification.shooting import arrivals
@@ -17,9 +20,13 @@ MOST_ROWS = 4000
 MOST_REGRESSORS = 200
 
 
+def longest_delay(data: Trajectories) -> int:
+    return min(RECIPE.log.longest_delay, int(data.lengths.max()) // 6)
+
+
 def guess_delays(replay: Replay, lags: int) -> tuple[int, ...]:
     """For each input, the age at which three of its rows best complete an ARX model."""
-    longest = min(RECIPE.log.longest_delay, int(replay.data.lengths.max()) // 6)
+    longest = longest_delay(replay.data)
     window = replay.window(replay.spread_rows(longest + lags, MOST_ROWS), longest + lags, 1)
     states, inputs = window.states.double().cpu().numpy(), arrivals(window)[:, :-1]
     recent = states[-lags - 1 : -1].swapaxes(0, 1).reshape(len(inputs), -1)
@@ -104,7 +111,7 @@ class Autoregression:
         flat = np.append(gain * stride[:size, None] / stride, (linear / stride).T)
         reads = np.append(~self.radians.any(1), np.ones(latent))
         span = np.insert(self.span, [size] * latent, [[-HIDDEN_SPAN], [HIDDEN_SPAN]], 1)
-        return Cell(flat, stride, reads, self.radians, span, self.delays)
+        return Cell(flat, stride, reads, self.radians, span, self.delays, lags=self.lags)
 
     def _responses(self, steps: int) -> Float[np.ndarray, "regressor coming"]:
         """How each regressor bears on the coming states, if the inputs from now on are 0."""
@@ -115,6 +122,10 @@ class Autoregression:
             newest = np.pad(responses[-1], [(0, 0), (0, columns - self.size)])
             past = np.hstack([past[:, columns:], newest])
         return np.hstack(responses)
+
+
+# Each family of first guesses shares its dead times.
+Guesses = Sequence[Sequence[Autoregression]]
 
 
 def first_guesses(

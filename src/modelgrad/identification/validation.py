@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
 
 from modelgrad.data.replay import Replay
-from modelgrad.identification.levenberg_marquardt import EXACT, Signs, refine
+from modelgrad.identification.budget import Budget
+from modelgrad.identification.levenberg_marquardt import EXACT
 from modelgrad.identification.sensitivity import Cell
 from modelgrad.identification.shooting import Errors, Segments
 from modelgrad.recipe import RECIPE
@@ -19,10 +20,6 @@ FEWEST_RUNS = 12
 # A short log is covered by overlapping runs at most this many times.
 OVERLAP = 4
 FEWEST_SCORED = 32
-# A Gauss-Newton step costs the square of the weights for each error. Larger cells take none.
-MOST_WEIGHTS = 800
-# The share of a fit's work that one cell may take on one batch.
-MOST_AT_ONCE = 0.05
 
 
 class Spans(NamedTuple):
@@ -36,6 +33,8 @@ class Spans(NamedTuple):
     reach: int
     # How many poles are so slow that the whole log cannot tell them from an integrator.
     integrators: int
+    # What an observer needs before its one-step errors count.
+    warm_up: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,30 +52,22 @@ class Candidate:
 
 
 class CrossValidation:
-    """Fits candidates within a budget: `updates` steps if given, or else the recipe's work."""
-
     def __init__(
         self,
         replay: Replay,
         spans: Spans,
-        signs: Signs,
-        updates: int | None,
+        budget: Budget,
         random: np.random.Generator,
         show: Callable[..., None],
     ) -> None:
-        self.replay, self.spans, self.signs, self.random = replay, spans, signs, random
-        self._updates, self._show, self.steps, self._work = updates, show, 0, 0.0
+        self.replay, self.spans, self.budget, self.random = replay, spans, budget, random
+        self._show = show
         # Each candidate that was the best so far, as a point of the training curves.
         self.metrics: list[dict] = []
         self._rows = replay.recalling_rows(spans.history + spans.delay)
         scored = max(FEWEST_SCORED, 6 * min(RECIPE.log.batch, replay.data.steps) // spans.reach)
         self._scored = replay.spread_rows(spans.history + spans.delay, scored)
         self._tests: dict[tuple, Segments] = {}
-
-    @property
-    def spent(self) -> float:
-        """The share of the budget that is used."""
-        return self.steps / self._updates if self._updates else self._work / RECIPE.log.work
 
     @property
     def log_is_short(self) -> bool:
@@ -98,20 +89,17 @@ class CrossValidation:
         kept = math.ceil(min(size * RECIPE.log.batch / data.states.shape[1], 2 * data.steps) / runs)
         return Segments.at(self.replay, rows, delays, history, horizon, kept)
 
-    def fit(self, cell: Cell, member: int, segments: Segments, steps: int, penalty: float) -> Cell:
-        weights = len(cell.weights)
-        if weights > MOST_WEIGHTS:
-            return cell
-        moves = math.prod(segments.arrived.shape[:2]) * (weights * len(cell.stride) ** 2 + 2000)
-        work = 2 * segments.real.size * weights**2 + weights**3 + 8 * moves
-        steps = min(steps, max(int(MOST_AT_ONCE * RECIPE.log.work / work), 2))
-        counted, pull = (
-            segments.valid & (segments.holder != member),
-            penalty / self.replay.data.steps,
-        )
-        cell, taken = refine(cell, segments, counted, steps, pull, self.signs)
-        self.steps, self._work = self.steps + taken, self._work + taken * work
-        return cell
+    def fit(
+        self,
+        cell: Cell,
+        member: int,
+        segments: Segments,
+        steps: int,
+        penalty: float,
+        **options: Any,
+    ) -> Cell:
+        counted = segments.valid & (segments.holder != member)
+        return self.budget.refine(cell, segments, counted, steps, penalty, **options).cell
 
     def candidate(
         self, cells: Sequence[Cell], steps: int, penalty: float = 0.0, horizon: int | None = None
@@ -125,9 +113,11 @@ class CrossValidation:
         if not self.metrics or math.exp(2 * held_out) < self.metrics[-1]["state_held_out"]:
             seen = np.mean([self.seen(*each) for each in enumerate(cells)])
             errors = {"state_train": math.exp(2 * seen), "state_held_out": math.exp(2 * held_out)}
-            place = {"stage": "fit", "update": self.steps, "steps": self.replay.data.steps}
+            place = {"stage": "fit", "update": self.budget.steps, "steps": self.replay.data.steps}
             self.metrics.append(place | errors)
-        self._show(min(int(100 * self.spent), 99), held_out=self.metrics[-1]["state_held_out"])
+        self._show(
+            min(int(100 * self.budget.spent), 99), held_out=self.metrics[-1]["state_held_out"]
+        )
         return Candidate(cells, self._with_doubt(held_out, cells), penalty)
 
     def held_out(self, cells: Sequence[Cell], history: int | None = None) -> float:
@@ -147,6 +137,18 @@ class CrossValidation:
         return self._score(
             segments.errors(cell), segments.valid & (segments.holder != member), segments
         )
+
+    def unexplained(self, cells: Sequence[Cell]) -> float:
+        """The mean square of held-out free runs' errors, over that of holding the last value."""
+        segments, squares = (
+            self._test(cells[0].delays),
+            np.full((2, len(cells[0].radians)), EXACT**2),
+        )
+        for member, cell in enumerate(cells):
+            own = segments.valid & (segments.holder == member)
+            errors = np.stack([segments.errors(cell), segments.real - segments.measured[:, -1:]])
+            squares += np.nan_to_num(errors[:, own] ** 2, nan=1e12).sum(1)
+        return float(np.exp(np.log(squares[0] / squares[1]).mean()))
 
     def _with_doubt(self, score: float, cells: Sequence[Cell]) -> float:
         """Add the members' disagreement under inputs that did not occur together in the log.

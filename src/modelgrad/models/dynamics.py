@@ -38,6 +38,14 @@ class Architecture:
     turning: Sequence[int] = ()
     # Rows that the rig takes to settle after a step, or if it is unstable, to run away.
     settling: int = 0
+    # Units of dry friction, beside the hidden layer.
+    frictions: int = 0
+    # The deviation of each step that an unmeasured load adds to each part of the core.
+    drift: Sequence[float] = ()
+    # False if the log is predicted as well without its actions.
+    actions_matter: bool = True
+    # How many further models the log cannot rule out. With any, only member 0 holds rows out.
+    rivals: int = 0
 
     @property
     def identified(self) -> bool:

@@ -1,6 +1,7 @@
 """The networks of a learned model, with the data and the units that they work in."""
 
 import copy
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -14,10 +15,14 @@ from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.dynamics import Dynamics
 from modelgrad.models.outcomes import Outcomes, PerStep
+from modelgrad.models.recurrent import Recurrent
+from modelgrad.recipe import RECIPE
 
 
 class Ensemble(nn.Module):
     """Each member predicts the next state, the reward and the end of an episode."""
+
+    residuals: Float[Tensor, "lag state source"]
 
     def __init__(self, data: Trajectories, dynamics: Dynamics, generator: torch.Generator) -> None:
         super().__init__()
@@ -26,6 +31,14 @@ class Ensemble(nn.Module):
             dynamics,
             Outcomes(data.signals, self.architecture, generator),
         )
+        self.rivals: Recurrent | None = None
+        if count := self.architecture.rivals:
+            self.rivals = Recurrent(
+                data.signals, replace(self.architecture, members=count), generator
+            )
+            # Correlations of the one-step errors with their own past and with each input's.
+            shape = RECIPE.log.residual_lags, dynamics.state_size, 1 + sum(dynamics.input_sizes)
+            self.register_buffer("residuals", torch.zeros(shape))
 
     @property
     def kind(self) -> str:
@@ -53,9 +66,20 @@ class Ensemble(nn.Module):
         shared = [self.data, self.scaling]
         return copy.deepcopy(self, {id(each): each for each in shared}).to(device)
 
+    def plausible(self) -> Self:
+        """The models that the data cannot rule out, as an ensemble that shares all else."""
+        if self.rivals is None:
+            return self
+        other = copy.copy(self)
+        other._modules = {**self._modules, "dynamics": self.rivals}
+        other.architecture = replace(self.architecture, members=self.architecture.rivals)
+        return other
+
     def holders(self) -> Int[np.ndarray, " row"]:
         """For each row, the member that never learns from it; -1 if they all do."""
-        return holders(len(self.data.states), self.architecture.members, self.architecture.stretch)
+        shape = self.architecture
+        folds = holders(len(self.data.states), shape.members, shape.stretch)
+        return np.where(folds > 0, -1, folds) if shape.rivals else folds
 
     def replay(self) -> Replay:
         return Replay(self.data, self.scaling, self.holders(), self.dynamics.change.device)

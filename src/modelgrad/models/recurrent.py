@@ -14,6 +14,9 @@ from modelgrad.data.scaling import Scaling
 from modelgrad.data.signals import Signals
 from modelgrad.models.dynamics import BOUND, Architecture, Carry, Dynamics, State, ridge
 
+# Dry friction is a tanh this steep, of a speed whose typical size is 1.
+SHARP = 10.0
+
 Core = Float[Tensor, "row core"]
 
 
@@ -50,6 +53,11 @@ class Recurrent(Dynamics):
         features = core + 2 * len(architecture.turning) + self.input_size
         hidden = [architecture.width] * architecture.depth
         self.cell = Network([features, *hidden, core], generator, members, linear_path=False)
+        # The two layers of each unit of dry friction. The first has a last row for its bias.
+        shapes = (features + 1, architecture.frictions), (architecture.frictions, core)
+        self.friction = nn.ParameterList(
+            torch.zeros(members, *each) for each in shapes if all(each)
+        )
         self.linear = nn.Parameter(torch.zeros(members, features, core))
         # How far a surprise in each state moves each part of the core, in strides.
         self.gain = nn.Parameter(torch.eye(states, core).repeat(members, 1, 1))
@@ -120,7 +128,13 @@ class Recurrent(Dynamics):
             angles = core[:, : self.state_size] @ self.radians
             features[1:1] = angles.sin(), angles.cos()
         read = torch.cat(features, -1)
-        moved = self.cell(_within(read, *self.span)) + _by_member(read, self.linear)
+        bends = self.architecture.depth or self.architecture.frictions
+        within = _within(read, *self.span) if bends else read
+        moved = self.cell(within) + _by_member(read, self.linear)
+        if self.friction:
+            within = torch.cat([within, torch.ones_like(within[:, :1])], -1)
+            speeds = _by_member(within, self.friction[0])
+            moved = moved + _by_member((SHARP * speeds).tanh(), self.friction[1])
         return torch.addcmul(core, moved, self.stride).clamp(-BOUND, BOUND)
 
     def _correct(self, core: Core, measured: State) -> Core:

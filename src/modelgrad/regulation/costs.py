@@ -36,12 +36,13 @@ class Costs(Objective):
         self.limited = bool(np.isfinite(limits.aims).any())
         self.tolerated, self.aims = tensor(limits.tolerated), tensor(limits.aims[:, task.tracked])
         self.covered = tensor(
-            plant.covered + np.outer([-RECIPE.cost.leeway, RECIPE.cost.leeway], plant.widths)
+            plant.vouched + np.outer([-RECIPE.cost.leeway, RECIPE.cost.leeway], plant.widths)
         )
         self.widths, self.spans = tensor(plant.widths), tensor(plant.spans[task.tracked])
         self.bounds, self.ranges = tensor(plant.bounds), tensor(plant.ranges)
         self.error_weights = tensor(task.error_weights / max(1, len(task.tracked)))
         self.move_weights = tensor(task.move_weights)
+        self.trespass = RECIPE.cost.trespass
         self.move = min(RECIPE.cost.move * plant.pace, RECIPE.cost.dearest_move)
         self.excess = RECIPE.cost.excess[bool(task.tracked)]
         self.seeks_reward, self.reward_weight = bool(task.reward) or not task.tracked, 1.0
@@ -104,9 +105,7 @@ class Costs(Objective):
             return cost
         # By the root mean square, since a brief trespass is nearly as bad as a long one.
         over = _tamed(_beyond(states, self.tolerated) / self.widths)
-        return cost + RECIPE.cost.trespass * _total(
-            (over.square().mean(0, keepdim=True) + 1e-10).sqrt()
-        )
+        return cost + self.trespass * _total((over.square().mean(0, keepdim=True) + 1e-10).sqrt())
 
     def of_actions(self, rollout: Rollout) -> PerStep:
         # A little of what the bounds cut off counts too, or flapping between them has no gradient.

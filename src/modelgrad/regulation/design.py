@@ -1,5 +1,6 @@
 """From a model and a task to a regulator: tune a linear start, then learn."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.gradient import Gradient, Hyperparameters
 from modelgrad.controllers.methods import SMALL_LAYERS, Learner, new_learner
 from modelgrad.controllers.world import imagine
+from modelgrad.models.dynamics import ridge
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.recipe import RECIPE
 from modelgrad.regulation.linear import Chain, FeatureIndex, Gains, linear_quadratic, logged_chain
@@ -27,7 +29,8 @@ class Design:
     def __init__(self, model: Ensemble, settings: ControlSettings, random: Random) -> None:
         self.settings, self.random = settings, random
         task, replay = read_task(model, settings), model.replay()
-        self.world = RigWorld(model, replay, task, characterize(model, replay, task, random))
+        plant = characterize(model, replay, task, random)
+        self.world = RigWorld(model.plausible(), replay, task, plant)
         # REINFORCE does not differentiate the memory, so it would misread a hand-over.
         self.world.sampler.hands_over = settings.method != "reinforce"
         natural = min(
@@ -55,11 +58,43 @@ class Design:
         sizes = _feature_sizes(places, world.plant, chain, pid)
         authority = RECIPE.regulator.authority[settings.method] * world.plant.ranges
         _fill(blank, sensitivity=1 / sizes, authority=authority)
-        learned = install(blank, [start])
-        self._learner(learned).learn(self.updates, show)
-        # Learning can go astray, and then the linear start is the better controller.
-        regulator = self._better(install(blank, [start]), learned)
+        regulator = self.improve(install(blank, [start]), self.updates, show)
         return regulator, install(bare, [pid]) if world.task.tracked else None
+
+    def improve(self, start: Regulator, updates: int, show: Callable[..., None]) -> Regulator:
+        learned = copy.deepcopy(start)
+        self._learner(learned).learn(updates, show)
+        # Learning can go astray, and then the start is the better controller.
+        regulator = self._better(start, learned)
+        self._set_resting_integrator(regulator)
+        return regulator
+
+    def retreat(self, regulator: Regulator, amounts: Float[np.ndarray, "2 state"]) -> None:
+        """Make a trained regulator aim further inside its limits."""
+        self.world.limits.retreat(amounts)
+        _fill(regulator, **self.world.limits.guards()._asdict())
+
+    def heed_limits(self) -> None:
+        self.world.costs.trespass *= RECIPE.regulator.softening
+
+    def soften(self) -> None:
+        """From now on, train for a rig that differs more from its model, and move less."""
+        self.world.sampler.doubt *= RECIPE.regulator.softening
+        self.world.costs.move *= RECIPE.regulator.softening**2
+
+    @torch.no_grad()
+    def _set_resting_integrator(self, regulator: Regulator) -> None:
+        """So that a fresh start at a set point disturbs nothing."""
+        plant, allowed, tracked = self.world.plant, self.world.limits.allowed, regulator.tracked
+        if plant.settles and tracked and regulator.resting is not None:
+            states, actions = (
+                regulator.low.new_tensor(each[allowed]) for each in (plant.states, plant.actions)
+            )
+            held = self.world.replay.window(plant.rows[allowed], 0, 0).disturbances[0]
+            seen = regulator.layout.join(states, held, states[:, tracked])
+            memory = regulator.recall(seen[None], actions[None], torch.ones_like(seen[None, :, :1]))
+            weights, bias = ridge(states[:, tracked], memory.split(regulator.parts, -1)[2])
+            regulator.resting[:, actions.shape[1] :] = torch.vstack([weights, bias])
 
     def _learner(self, regulator: Regulator) -> Learner:
         settings = replace(self.settings, horizon=self.horizon)
@@ -93,6 +128,7 @@ class Design:
             lags=[1.0, *(2.0**power for power in range(round(math.log2(slowest)) + 1))],
             hidden=hidden,
             limits=len(guards.edge),
+            rests=True,
         )
         # Rounding to float32, here and in the user's units, must not carry a move past its rate.
         slack = 1e-6 * (abs(task.bounds).max(0) + abs(scaling.actions.centre))
@@ -110,6 +146,9 @@ class Design:
             safe=scaling.actions.standardize(task.safe),
             turn=regulator.layout.spread(turns, np.zeros(len(signals.disturbances))),
             retention=np.eye(len(rates)) - idle / (2 * slowest),
+            resting=np.pad(
+                plant.at_rest(task.tracked)[:, len(signals.states) :], [(0, 0), (0, len(rates))]
+            ),
             **guards._asdict(),
         )
         return regulator.to(self.random.device)

@@ -31,6 +31,7 @@ class Limits:
     def __init__(self, task: Task, plant: Plant, scale: Scale) -> None:
         self.tracked, self.plant = task.tracked, plant
         limits = (task.limits - scale.centre) / np.where(scale.unit > 0, scale.unit, 1)
+        self.given: Float[np.ndarray, "2 state"] = limits
         margins = (
             RECIPE.regulator.margin * plant.widths + RECIPE.regulator.margin_noise * plant.noise
         )
@@ -43,20 +44,42 @@ class Limits:
         # The operating points that keep the limits, or all of them if none does.
         self.allowed: Bool[np.ndarray, " point"] = kept if self.attainable else ~kept
 
+    def retreat(self, amounts: Float[np.ndarray, "2 state"]) -> None:
+        """Aim further inside each limit, but not past the middle between two."""
+        room = (self.aims[1] - self.aims[0]) / 3
+        self.aims = self.aims + np.minimum(amounts, room) * [[1], [-1]]
+
+    @property
+    def offered(self) -> Float[np.ndarray, "2 tracked"]:
+        """The set points that the model can vouch for, the rig can hold, and the limits allow."""
+        plant, others = self.plant, np.delete(np.arange(len(self.aims.T)), self.tracked)
+        # A tracked state's own limit cuts its range exactly. Another's rules out operating points.
+        kept = ((self.aims[0] <= plant.states) & (plant.states <= self.aims[1]))[:, others].all(1)
+        rests = plant.states[kept if kept.any() else ~kept]
+        ends = (
+            np.stack([rests.min(0), rests.max(0)])
+            if plant.settles or not kept.all()
+            else plant.vouched
+        )
+        return ends.clip(*plant.vouched).clip(*self.aims)[:, self.tracked]
+
     def guards(self) -> Guards:
-        """The tracked states' own limits come last, and so win."""
+        """What the model vouches for comes first. The tracked states' limits come last, to win."""
         plant, size = self.plant, self.aims.shape[1]
-        sides, edges = np.vstack([-np.eye(size), np.eye(size)]), (self.aims * [[-1], [1]]).ravel()
-        slopes = sides @ plant.at_rest(self.tracked)[:, :size].T
+        vouched = np.where(np.isin(range(size), self.tracked), plant.vouched, [[-np.inf], [np.inf]])
+        sides = np.vstack([-np.eye(size), np.eye(size)] * 2)
+        edges = (np.stack([vouched, self.aims]) * [[-1], [1]]).ravel()
+        slopes = sides @ plant.at_rest(self.tracked)[:-1, :size].T
         steepness = np.linalg.norm(slopes, axis=1, keepdims=True)
         kept = np.flatnonzero(np.isfinite(edges) & (steepness[:, 0] > LEAST_SLOPE))
-        kept = kept[np.argsort(np.isin(kept % size, self.tracked), kind="stable")]
-        rests = plant.states[self.allowed]
-        ends = np.stack([rests.min(0), rests.max(0)]) + np.outer([-0.1, 0.1], plant.spans)
+        kept = kept[
+            np.argsort(np.isin(kept % size, self.tracked) & (kept >= 2 * size), kind="stable")
+        ]
+        ends = self.offered + np.outer([-0.1, 0.1], plant.spans[self.tracked])
         return Guards(
             sides[kept].T,
             edges[kept],
             slopes[kept, :, None],
             (slopes[kept] / steepness[kept] ** 2)[:, None],
-            *ends.clip(*self.aims)[:, self.tracked],
+            *ends.clip(*plant.vouched[:, self.tracked]).clip(*self.aims[:, self.tracked]),
         )

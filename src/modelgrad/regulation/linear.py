@@ -102,7 +102,7 @@ def linear_quadratic(
     moves[size:, size:], moves[size:, :size] = np.eye(len(tracked)), -np.eye(size)[tracked]
     pushes = np.pad(pushes, ((0, len(tracked)), (0, 0)))
     last = np.eye(len(moves))[states : states + actions]
-    rests = plant.at_rest(tracked)
+    rests = plant.at_rest(tracked)[:-1]
 
     found = []
     for effort, patience in product(np.logspace(-3, 2, 8), (0.5, 2, 8) if tracked else (1,)):

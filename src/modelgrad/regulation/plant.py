@@ -8,10 +8,11 @@ from jaxtyping import Float, Int
 
 from modelgrad.compute.runtime import Random
 from modelgrad.data.replay import Replay
-from modelgrad.models.dynamics import ridge
+from modelgrad.identification.regression import regress
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import run_on, sensor_noise
 from modelgrad.models.responses import step_response
+from modelgrad.recipe import RECIPE
 from modelgrad.regulation.task import Task, usual_range
 
 # Tests for each member, and the most steps that one lasts.
@@ -33,14 +34,16 @@ class Plant:
     # The lowest and highest value of each state in the data, and the bounds of each action.
     covered: Float[np.ndarray, "2 state"]
     bounds: Float[np.ndarray, "2 action"]
-    # The action within the bounds that is nearest to nothing, about which a wrong gain turns.
-    off: Float[np.ndarray, " action"]
+    # How far the model can vouch for each state.
+    vouched: Float[np.ndarray, "2 state"]
     # The rows that a step of the actions needs to have much of its effect.
     pace: int
     # The effect of each action on each state, by then and in the end.
     early_gain: Float[np.ndarray, "action state"]
     final_gain: Float[np.ndarray, "action state"]
     noise: Float[np.ndarray, " state"]
+    # The deviation of each step that a load adds to the model's carry. Empty if there is no load.
+    drift: Float[np.ndarray, " carry"]
 
     @property
     def spans(self) -> Float[np.ndarray, " state"]:
@@ -55,56 +58,102 @@ class Plant:
     def ranges(self) -> Float[np.ndarray, " action"]:
         return np.ptp(self.bounds, axis=0).clip(1e-6)
 
-    def at_rest(self, tracked: list[int]) -> Float[np.ndarray, "tracked column"]:
-        """How the states and the actions at rest move with the tracked states."""
-        rests = torch.from_numpy(np.hstack([self.states, self.actions]))
-        return ridge(rests[:, tracked], rests)[0].numpy()
+    def at_rest(self, tracked: list[int]) -> Float[np.ndarray, "term column"]:
+        """How the states and actions at rest move with the tracked states, then their offset."""
+        rests = np.hstack([self.states, self.actions]).astype(float)
+        return regress(rests[:, tracked], rests, 1e-6)
 
 
 @torch.no_grad()
 def characterize(model: Ensemble, replay: Replay, task: Task, random: Random) -> Plant:
-    scaling, data, members = model.scaling, model.data, model.architecture.members
-    logged = scaling.states.standardize(data.states)
+    scaling, data, shape = model.scaling, model.data, model.architecture
+    logged, acted = (
+        scaling.states.standardize(data.states),
+        scaling.actions.standardize(data.actions),
+    )
     covered, bounds = usual_range(logged), scaling.actions.standardize(task.bounds)
-    starts = random.numpy.choice(data.step_rows, TESTS)
-    # Half of the tests hold a logged action, since the bounds may reach far beyond the log.
-    held = scaling.actions.standardize(data.actions[starts]).clip(*bounds)
-    held[::2] = random.numpy.uniform(bounds[0], bounds[1], held[::2].shape)
+    rows = random.numpy.choice(data.step_rows, TESTS)
+    # The bounds may reach far beyond the log, so most tests hold an action near it.
+    held, near = acted[rows], _widened(usual_range(acted), RECIPE.regulator.beyond[1]).clip(*bounds)
+    held[::3], held[1::3] = (
+        random.numpy.uniform(low, high, held[k::3].shape)
+        for k, (low, high) in enumerate((bounds, near))
+    )
     held[:2] = bounds
-    # Every member plays every test: from a row of the data, with that row's disturbances held.
-    held, starts = np.tile(held, (members, 1)), np.tile(starts, members)
-    past = replay.window(starts, model.architecture.history, 0)
+    # Every member plays every test, from a row of the data whose disturbances are held.
+    held, rows = np.tile(held.clip(*bounds), (shape.members, 1)), np.tile(rows, shape.members)
+    past = replay.window(rows, shape.history, 0)
     start, inputs = model.dynamics.start(past), past.inputs[-1]
-    inputs[:, : held.shape[1]] = torch.from_numpy(held)
-    steps = min(LONGEST_HOLD, max(50, int(data.lengths.max()), 2 * model.architecture.settling))
+    drift = np.pad(shape.drift, (0, start.shape[1] - len(shape.drift)))
+    start[:, np.flatnonzero(drift).tolist()], inputs[:, : held.shape[1]] = 0, torch.from_numpy(held)
+    steps = min(
+        LONGEST_HOLD, max(50, min(int(data.lengths.max()), 6 * model.settling), 2 * shape.settling)
+    )
     rested, course = run_on(model.dynamics, start, inputs.expand(steps, -1, -1))
 
     focus = task.tracked or list(range(logged.shape[1]))
     widths, late = np.ptp(covered, axis=0), course[-steps // 4 :].cpu().numpy()
-    ends = late.mean(0)
-    inside = abs(ends - covered.mean(0)) <= 0.6 * widths
-    calm = (inside & (np.ptp(late, axis=0) <= 0.1 * widths))[:, focus].all(1)
-    settles = bool(calm.mean() >= SETTLING_SHARE) and _spread_out(ends[calm][:, focus])
-    if settles:
-        states, actions, rows = ends[calm], held[calm], starts[calm]
-    else:
-        rows = random.numpy.choice(data.step_rows, members * TESTS)
-        states = logged[rows].clip(*covered)
-        actions = scaling.actions.standardize(data.actions[rows]).clip(*bounds)
+    ends, still = late.mean(0), (np.ptp(late, axis=0) <= 0.1 * widths)[:, focus].all(1)
 
-    start, counted = (rested, calm) if settles else (start, np.ones_like(calm))
-    nudges = start.new_tensor(
-        np.eye(held.shape[1], inputs.shape[1]) * np.ptp(bounds, axis=0)[:, None] / 10
-    )
-    gains = np.median(step_response(model.dynamics, start, inputs, nudges, steps)[:, counted], 1)
+    def resting_within(ends_allowed: np.ndarray) -> np.ndarray:
+        return still & ((ends_allowed[0] <= ends) & (ends <= ends_allowed[1]))[:, focus].all(1)
+
+    calm = resting_within(_widened(covered, 0.1))
+    settles = bool(calm.mean() >= SETTLING_SHARE) and _spans(ends[calm][:, focus], widths[focus])
+    places, counted = (ends, calm) if settles else (logged[rows], np.ones_like(calm))
+    if not settles:
+        inputs = past.inputs[-1]
+    nudges = np.eye(held.shape[1], inputs.shape[1]) * np.ptp(near, axis=0)[:, None] / 20
+    responses = step_response(
+        model.dynamics, rested if settles else start, inputs, start.new_tensor(nudges), steps
+    )[:, counted]
+    gains = np.median(responses, 1)
     effects = abs(gains * np.ptp(bounds, axis=0)[:, None] / 2).max(1)[:, focus]
     pace = int((effects >= np.minimum(0.63 * effects.max(0), 1)).argmax(0).max()) + 1
-    off = scaling.actions.standardize(np.zeros(held.shape[1]).clip(*task.bounds))
     early, final = gains[pace - 1], gains[-1 if settles else pace - 1]
-    noise = sensor_noise(model, replay).cpu().numpy()
-    return Plant(settles, states, actions, rows, covered, bounds, off, pace, early, final, noise)
+    probes = np.linalg.norm(responses[[pace - 1, -1 if settles else pace - 1]], axis=2)
+    curves = [_curvature(places[counted, state], probes[..., state]) for state in task.tracked]
+    share = RECIPE.regulator.straight / (max(curves, default=np.inf) + 1e-9)
+    vouched = _widened(covered, np.clip(share, *RECIPE.regulator.beyond))
+    if settles:
+        calm |= resting_within(vouched)
+        states, actions, rows = ends[calm], held[calm], rows[calm]
+    else:
+        # Each is the calmest of a few, since some rows catch an unstable rig past saving.
+        rows = random.numpy.choice(data.step_rows, (4, len(rows)))
+        recent = np.maximum(rows - np.arange(-1, 4)[:, None, None], replay.first_rows[rows])
+        rows = rows[np.ptp(logged[recent], axis=0).sum(-1).argmin(0), range(rows.shape[1])]
+        states, actions = logged[rows].clip(*covered), acted[rows].clip(*bounds)
+    noise, drift = sensor_noise(model, replay).cpu().numpy(), drift[: len(drift) * drift.any()]
+    return Plant(
+        settles,
+        states,
+        actions,
+        rows,
+        covered,
+        bounds,
+        vouched,
+        pace,
+        early,
+        final,
+        noise,
+        drift,
+    )
 
 
-def _spread_out(rests: Float[np.ndarray, "point state"]) -> bool:
-    """False where every test falls to one place, as a pendulum does that was logged upright."""
-    return bool(rests.std(0).max() > 0.05)
+def _widened(ends: Float[np.ndarray, "2 column"], share: float) -> Float[np.ndarray, "2 column"]:
+    return ends + np.outer([-share, share], np.ptp(ends, axis=0))
+
+
+def _curvature(places: Float[np.ndarray, " test"], gains: Float[np.ndarray, "time test"]) -> float:
+    """By how much the gain's logarithm differs between the quarters of a state's range."""
+    quarters = np.digitize(places, np.linspace(places.min(), places.max(), 5)[1:-1])
+    typical = [np.median(gains[:, quarters == each], 1) for each in np.unique(quarters)]
+    return float(np.ptp(np.log(np.add(typical, 1e-9)), axis=0).max())
+
+
+def _spans(rests: Float[np.ndarray, "point state"], widths: Float[np.ndarray, " state"]) -> bool:
+    """False where all tests fall to one place, as a pendulum does that was logged upright, or to
+    either side of a range in which the rig is unstable."""
+    gaps = np.diff(np.sort(rests, 0), axis=0).max(0)
+    return bool(rests.std(0).max() > 0.05 and (gaps <= 0.3 * widths).all())

@@ -50,7 +50,8 @@ class Regulator(Policy):
     """Observes the states, the disturbances, and a set point for each tracked state.
 
     Those and the last action pass down a chain of filters with these `lags`. The memory is a flag,
-    the last action, the integrator and the filters.
+    the last action, the integrator and the filters. The flag is 0 at the start and 1 later, and up
+    to 2 as far as the action is still held where something else left it.
     """
 
     history = 3
@@ -76,6 +77,8 @@ class Regulator(Policy):
     integral_gain: Float[Tensor, "candidate tracked action"]
     # What a step keeps of the integrator: all of the part that errors steer, and less of the rest.
     retention: Float[Tensor, "action action"]
+    # From the tracked states and a 1 to the action that holds them, and the integrator by then.
+    resting: Float[Tensor, "tracked+1 2*action"] | None
     # These two follow from the shape.
     picker: Float[Tensor, "state tracked"]
     speeds: Float[Tensor, " filter"]
@@ -89,10 +92,11 @@ class Regulator(Policy):
         lags: list[float],
         hidden: list[int],
         limits: int = 0,
+        rests: bool = False,
     ) -> None:
         super().__init__()
         self.shape = {"track": track, "bounds": bounds, "lags": lags, "hidden": hidden}
-        self.shape["limits"] = limits
+        self.shape |= {"limits": limits, "rests": rests}
         states, actions, tracked = len(signals.states), len(signals.actions), len(track)
         self.layout = ObservationLayout(signals, track)
         self.tracked = self.layout.tracked
@@ -122,6 +126,9 @@ class Regulator(Policy):
             "retention": torch.eye(actions),
         }.items():
             self.register_buffer(name, value)
+        self.register_buffer("resting", torch.zeros(tracked + 1, 2 * actions) if rests else None)
+        # What each step keeps of the hold on an action that was taken over.
+        self.release = lags[-1] / (4 + lags[-1])
         speeds = (1 / torch.tensor(lags).float()).repeat_interleave(self.signal_size)
         self.register_buffer("speeds", speeds, persistent=False)
         self.register_buffer("picker", torch.eye(states)[:, self.tracked], persistent=False)
@@ -130,25 +137,48 @@ class Regulator(Policy):
         return self.safe
 
     def forward(self, observation: Observation, memory: Memory, noise: Action | None) -> Decision:
-        started, last, integral, filters = memory.split(self.parts, -1)
-        last = torch.lerp(self.safe, last, started)
-        reading = self.read(observation, last, filters, started)
+        flag, last, integral, filters = memory.split(self.parts, -1)
+        started, hold = flag.clamp(max=1), (flag - 1).relu()
+        # With no past, the rig is taken to be at rest. The action still sets out from the safe one.
+        rest = torch.lerp(self._at_rest(observation), torch.cat([last, integral], -1), started)
+        past, integral = rest.chunk(2, -1)
+        past = torch.lerp(torch.clamp(past, self.low, self.high), past, started)
+        reading = self.read(observation, past, filters, started)
         push, urge = self._respond(reading)
-        wanted = push + integral
+        wanted, last = push + integral, torch.lerp(self.safe, last, started)
         low, high = (torch.clamp(last + s * self.rate, self.low, self.high) for s in (-1, 1))
         action = torch.minimum(torch.maximum(self.head(wanted, noise), low), high)
+        action = torch.lerp(action, torch.clamp(last, low, high), hold)
         # The integrator may carry the wanted action as far as a bound, and no further.
         urge = torch.minimum(torch.maximum(urge, -(wanted - low).relu()), (high - wanted).relu())
         integral = torch.addmm(urge, integral, self.retention)
-        memory = torch.cat([torch.ones_like(started), action, integral, reading.filters], -1)
+        memory = torch.cat([1 + self.release * hold, action, integral, reading.filters], -1)
         return Decision(action, memory, wanted)
 
     def follow(self, observation: Observation, applied: Action, memory: Memory) -> Memory:
-        """The integrator takes up whatever makes the regulator want the action that was applied."""
-        started, last, _, filters = memory.split(self.parts, -1)
+        """As if the set points were where the states are, so that the integrator takes up only the
+        load. On taking over, the real set points come as a step, and the action eases into it."""
+        flag, last, _, filters = memory.split(self.parts, -1)
+        states, disturbances, _ = self.layout.split(observation)
+        observation, started = (
+            self.layout.join(states, disturbances, states @ self.picker),
+            flag.clamp(max=1),
+        )
         reading = self.read(observation, torch.lerp(applied, last, started), filters, started)
         integral = torch.clamp(applied, self.low, self.high) - self._respond(reading)[0]
-        return torch.cat([torch.ones_like(started), applied, integral, reading.filters], -1)
+        return torch.cat([2 * torch.ones_like(flag), applied, integral, reading.filters], -1)
+
+    def _at_rest(self, observation: Observation) -> Tensor:
+        if self.resting is None:
+            return torch.cat([self.safe, 0 * self.safe])
+        now = self._unwrapped(observation)[:, : len(self.picker)] @ self.picker
+        return torch.addmm(self.resting[-1], now, self.resting[:-1])
+
+    def _unwrapped(self, observation: Observation) -> Observation:
+        if not self.wraps:
+            return observation
+        below, above = observation < -self.turn / 2, observation > self.turn / 2
+        return observation + self.turn * (below.float() - above.float())
 
     def read(
         self,
@@ -158,12 +188,7 @@ class Regulator(Policy):
         started: Float[Tensor, "row 1"],
     ) -> Reading:
         """The features are the signals, the gaps, and the error twice: for coarse and fine work."""
-        if self.wraps:
-            half = self.turn / 2
-            observation = observation + self.turn * (
-                (observation < -half).float() - (observation > half).float()
-            )
-        states, disturbances, set_points = self.layout.split(observation)
+        states, disturbances, set_points = self.layout.split(self._unwrapped(observation))
         error = aims = set_points
         if self.tracked:
             now = states @ self.picker

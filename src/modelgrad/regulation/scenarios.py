@@ -32,6 +32,8 @@ class Exogenous(NamedTuple):
     load: Float[Tensor, "*row action"]
     # The states show this part of a step sooner than the model has it.
     early: Float[Tensor, "*row 1"]
+    # What an unmeasured load adds to the model's carry.
+    drift: Float[Tensor, "*row carry"]
     # 0 where the regulator starts with an empty memory.
     handed_over: Float[Tensor, "*row 1"]
 
@@ -48,14 +50,20 @@ class ScenarioSampler:
         self.replay, self.task, self.plant = replay, task, plant
         states, actions = plant.states.shape[1], plant.actions.shape[1]
         tracked, disturbances = len(task.tracked), len(replay.data.signals.disturbances)
-        self.sizes = [states, disturbances, tracked, tracked, disturbances, *[actions] * 4, 1, 1]
+        self.sizes = [states, disturbances, tracked, tracked, disturbances, *[actions] * 4]
+        self.sizes += [1, len(plant.drift), 1]
+        # Above 1, the rig is taken to differ more from its model, for a gentler controller.
+        self.doubt = 1.0
+        # Large steps can send an unstable rig past saving, which teaches nothing until the small
+        # ones are mastered. So they start at this share of their size, and grow.
+        self.stride = 1.0 if plant.settles else RECIPE.regulator.first_stride
 
     def unpack(self, exogenous: Float[Tensor, "*row exogenous"]) -> Exogenous:
         return Exogenous(*exogenous.split(self.sizes, -1))
 
     def draw(self, rows: int, horizon: int, before: int, random: np.random.Generator) -> Scenario:
         """Each rollout begins with a change of set point. Later comes another, or a load."""
-        plant, shape = self.plant, (rows, len(self.plant.off))
+        plant, shape = self.plant, (rows, len(self.plant.ranges))
 
         def chance(share: float) -> np.ndarray:
             return random.random((rows, 1)) < share
@@ -72,19 +80,25 @@ class ScenarioSampler:
         loaded = (later & by_load) ^ chance(RECIPE.regulator.burdened)
         load = RECIPE.regulator.load * plant.ranges * random.standard_normal(shape) * loaded[1:]
 
-        # The cosine favours the extremes, which are what can break a limit or a loop.
-        gain = RECIPE.regulator.gain_error ** np.cos(np.pi * random.random(shape))
+        # Most rollouts are near the model, and a few far enough off to demand a margin.
+        gain = RECIPE.regulator.gain_error ** (self.doubt * random.uniform(-1, 1, shape) ** 3)
         delay = np.where(
-            chance(RECIPE.regulator.late),
+            chance(self.doubt * RECIPE.regulator.late),
             1,
             random.uniform(-1, 1, (rows, 1)) * chance(RECIPE.regulator.mistimed),
         )
         # A slow rig's dead time may be off by more than a step.
-        lag = max(0, 0.1 * plant.pace - 1) * random.random(shape) * chance(0.5)
+        lag = (
+            max(0, self.doubt * RECIPE.regulator.lag * plant.pace - 1)
+            * random.random(shape)
+            * chance(0.5)
+        )
+        # Noise keeps the feedback from growing fierce, even where the sensors have none.
+        least = self.doubt**2 * RECIPE.regulator.least_noise * plant.spans
         exogenous = self._joined(
             horizon,
             rows,
-            noise=plant.noise * random.standard_normal((horizon, rows, len(plant.noise))),
+            **self._chance(horizon, rows, random, least),
             coming=ahead[1:],
             set_points=set_points[1:],
             targets=self._paced(now, set_points[:-1]),
@@ -92,7 +106,7 @@ class ScenarioSampler:
             late=delay.clip(0),
             speed=1 / (1 + lag),
             gain=gain,
-            load=(1 - gain) * plant.off + load,
+            load=(1 - gain) * plant.actions[points] + load,
             early=(-delay).clip(0),
             handed_over=~chance(RECIPE.regulator.fresh) & self.hands_over,
         )
@@ -100,32 +114,52 @@ class ScenarioSampler:
 
     def step_test(
         self,
-        point: int,
-        set_points: Float[np.ndarray, "time tracked"],
-        gains: Float[np.ndarray, "row 1"],
-        late: Float[np.ndarray, "row 1"],
+        set_points: Float[np.ndarray, "time row tracked"],
         before: int,
+        random: np.random.Generator,
+        noisy: np.ndarray | float = 0,
+        gain: np.ndarray | float = 1,
+        late: np.ndarray | float = 0,
     ) -> Scenario:
-        """A scenario without chance: from one operating point, with its disturbances held."""
-        points = np.full(len(gains), point)
-        past = self._past(points, before, np.ones_like(gains, bool))
+        """From the operating point nearest each first set point, with its disturbances held."""
+        (steps, rows, _), plant = set_points.shape, self.plant
+        distances = np.linalg.norm(
+            plant.states[:, self.task.tracked] - set_points[0, :, None], axis=-1
+        )
+        points = (
+            distances.argmin(1)
+            if self.task.tracked
+            else random.choice(len(self.odds), rows, p=self.odds)
+        )
+        past = self._past(np.asarray(points), before, np.full((rows, 1), plant.settles))
         held = self.replay.unpack(past.cpu()).disturbances[-1].numpy()
         exogenous = self._joined(
-            len(set_points),
-            len(gains),
-            noise=0,
+            steps,
+            rows,
+            **{name: noisy * each for name, each in self._chance(steps, rows, random).items()},
             coming=held,
-            set_points=set_points[:, None],
-            targets=set_points[:, None],
+            set_points=set_points,
+            targets=set_points,
             disturbances=held,
             late=late,
             speed=1,
-            gain=gains,
-            load=(1 - gains) * self.plant.off,
+            gain=gain,
+            load=(1 - gain) * plant.actions[points],
             early=0,
             handed_over=1,
         )
         return Scenario(past, exogenous.to(past.device))
+
+    def _chance(
+        self, steps: int, rows: int, random: np.random.Generator, least: np.ndarray | float = 0
+    ) -> dict[str, np.ndarray]:
+        drift = np.zeros((steps, rows, len(self.plant.drift)), np.float32)
+        loads = np.flatnonzero(self.plant.drift)
+        drift[..., loads] = self.plant.drift[loads] * random.standard_normal(
+            (steps, rows, len(loads))
+        )
+        noise = random.standard_normal((steps, rows, len(self.plant.noise)))
+        return {"noise": np.hypot(self.plant.noise, least) * noise, "drift": drift}
 
     def _past(
         self, points: Int[np.ndarray, " row"], before: int, resting: np.ndarray
@@ -149,7 +183,7 @@ class ScenarioSampler:
         rests = self.plant.states[:, self.task.tracked]
         now = now.clip(rests.min(0), rests.max(0))
         shares = np.minimum(1.7 * random.random((len(now), 1)), 1) ** 2
-        return now + (random.choice(rests, len(now)) - now) * shares
+        return now + (random.choice(rests, len(now)) - now) * shares * self.stride
 
     def _paced(
         self,

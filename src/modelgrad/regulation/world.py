@@ -8,14 +8,18 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Action, Memory, Observation, Policy
 from modelgrad.controllers.world import Inputs, Scenario, World
 from modelgrad.data.replay import Replay
-from modelgrad.models.dynamics import BOUND, Carry
+from modelgrad.models.dynamics import Carry
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.recipe import RECIPE
 from modelgrad.regulation.costs import Costs
 from modelgrad.regulation.limits import Limits
 from modelgrad.regulation.plant import Plant
+from modelgrad.regulation.regulator import Regulator
 from modelgrad.regulation.scenarios import ScenarioSampler
 from modelgrad.regulation.task import Task
+
+# Scenarios are drawn for this many updates at a time.
+AT_ONCE = 25
 
 
 class RigWorld(World):
@@ -28,6 +32,10 @@ class RigWorld(World):
         super().__init__(model, replay, self.costs)
         self.parts = [self.carry_size, *[len(model.signals.actions)] * 2]
         self.carry_size = sum(self.parts)
+        self._middle = self.costs.covered.mean(0)
+        self._reach = self.costs.covered[1] - self._middle
+        # The rows before a rollout that the model and the regulator read.
+        self.history = max(Regulator.history, model.architecture.history)
 
     def scenarios(
         self, count: int, rows: int, horizon: int, history: int, random: Random
@@ -35,9 +43,14 @@ class RigWorld(World):
         """In search of a reward all members play the same ones, which shows where they differ."""
         copies = self.model.architecture.members if self.costs.seeks_reward else 1
         before = max(history, self.model.architecture.history)
-        for _ in range(count):
-            scenario = self.sampler.draw(rows // copies, horizon, before, random.numpy)
-            yield Scenario(*(part.repeat(1, copies, 1) for part in scenario))
+        each = rows // copies
+        for done in range(0, count, AT_ONCE):
+            drawn = self.sampler.draw(
+                each * min(AT_ONCE, count - done), horizon, before, random.numpy
+            )
+            self.sampler.stride = min(self.sampler.stride + 1.5 * AT_ONCE / count * (count > 1), 1)
+            for parts in zip(*(part.split(each, 1) for part in drawn), strict=True):
+                yield Scenario(*(part.repeat(1, copies, 1) for part in parts))
 
     def start(self, policy: Policy, scenario: Scenario) -> tuple[Carry, Observation, Memory]:
         past, outside = (
@@ -48,6 +61,8 @@ class RigWorld(World):
         seen = join(earlier.states, earlier.disturbances, earlier.states @ self.costs.picker)
         commanded = ((earlier.actions - outside.load) / outside.gain).clamp(*self.costs.bounds)
         memory = policy.recall(seen, commanded, earlier.valid) * outside.handed_over
+        # As if it had been in charge itself, with no hold on the action.
+        memory = torch.cat([memory[:, :1].clamp(max=1), memory[:, 1:]], -1)
         carry = torch.cat([self.model.dynamics.start(past), commanded[-1], commanded[-1]], -1)
         observation = join(past.states[-1], past.disturbances[-1], outside.set_points)
         return carry, observation, memory
@@ -61,9 +76,20 @@ class RigWorld(World):
         inner, last, arrived = carry.split(self.parts, -1)
         arrived = torch.lerp(arrived, torch.lerp(action, last, outside.late), outside.speed)
         felt = torch.addcmul(outside.load, arrived, outside.gain)
-        inner, state = dynamics.step(inner, felt, outside.disturbances)
-        state = torch.lerp(state, dynamics.step(inner, felt, outside.coming)[1], outside.early)
+        if outside.drift.shape[-1]:
+            inner = inner + outside.drift
+        before = inner[:, : dynamics.state_size]
+        # Far outside the data the model knows nothing, so no gradient comes back from there.
+        # Further out still, a runaway stops.
+        astray = ((before - self._middle).abs() - self._reach).detach() / self.costs.widths
+        astray, stopped = (
+            astray.sub(each).relu().sum(-1, True) > 0 for each in RECIPE.regulator.fences
+        )
+        moved = dynamics.step(inner, felt, outside.disturbances)[0]
+        inner = torch.where(astray, torch.where(stopped, inner, moved).detach(), moved)
+        state = inner[:, : before.shape[1]]
+        state = torch.addcmul(state, state - before, outside.early)
         observation = self.task.layout.join(
             state + outside.noise, outside.coming, outside.set_points
         )
-        return torch.cat([inner.clamp(-BOUND, BOUND), action, arrived], -1), observation
+        return torch.cat([inner, action, arrived], -1), observation

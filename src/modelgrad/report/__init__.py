@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from modelgrad.analysis.evidence import Evidence
 from modelgrad.compute.runtime import learning
-from modelgrad.controllers.policy import Policy as Policy
-from modelgrad.data.trajectories import Trajectories as Trajectories
 from modelgrad.report import gains, overview, paths, predictions, responses, returns
 from modelgrad.report.content import Section
 from modelgrad.report.page import write_page
@@ -17,6 +15,7 @@ SECTIONS: list[Callable[[Evidence], Section | None]] = [
     overview.model_verdict,
     overview.notes,
     responses.responses,
+    responses.stability,
     returns.returns,
     overview.shaping,
     overview.diagnosis,

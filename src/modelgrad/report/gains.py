@@ -31,7 +31,7 @@ def gains(run: Evidence) -> Section | None:
     plots = [_response(gain, curves[..., place]) for place, gain in sorted(ranked[:MOST_PLOTS])]
     caption = (
         "How each state answers a lasting rise of one unit in an input, around the input's mean. "
-        "Each refit left out other stretches of the log. Check the shapes and the signs against "
+        "The log rules out none of the refits. Check the shapes and the signs against "
         "what you know of the rig: a low error can hide wrong physics."
     )
     if len(ranked) > MOST_PLOTS:

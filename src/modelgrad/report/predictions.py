@@ -7,7 +7,8 @@ from jaxtyping import Float
 
 from modelgrad.analysis.accuracy import linear_runs
 from modelgrad.analysis.evidence import Evidence, finite
-from modelgrad.analysis.verdict import TOLERANCE
+from modelgrad.analysis.verdict import TOLERANCE, correlated_errors
+from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import FreeRuns
 from modelgrad.report.content import (
     ACCENT,
@@ -19,6 +20,7 @@ from modelgrad.report.content import (
     Plot,
     Section,
 )
+from modelgrad.wording import count
 
 PARTS = {"state": "State model", "reward": "Reward model", "end": "Termination model"}
 MOST_DOTS = 400
@@ -94,6 +96,8 @@ def errors(run: Evidence) -> Section | None:
             "steps that the model overrates, and a controller will seek those out."
         )
         figures.append(Figure(caption, [plot]))
+    if run.model.rivals:
+        figures.append(_residuals(run.model))
     return Section("Size of the errors", figures=figures)
 
 
@@ -117,6 +121,33 @@ def _error_by_horizon(run: Evidence) -> Figure:
         "the far end. A prediction holds while it stays under the tolerance.",
         [plot],
     )
+
+
+def _residuals(model: Ensemble) -> Figure:
+    signals, scores = model.signals, model.residuals.numpy()
+    sources, lags = (
+        ("its own past", *signals.actions, *signals.disturbances),
+        np.arange(len(scores)) + 1,
+    )
+    plots = [
+        Plot(
+            f"Error in {signals.states[state]} against {sources[source]}",
+            "Rows earlier",
+            [
+                Mark("band", lags, np.outer([-3, 3], lags > 0), "What chance gives", MUTED),
+                Mark("dots", lags, scores[:, state, source], "Correlation"),
+            ],
+        )
+        for place in np.argsort(-abs(scores).max(0), axis=None)[: MOST_PLOTS // 2]
+        for state, source in [divmod(int(place), len(sources))]
+    ]
+    failed = len(correlated_errors(model))
+    caption = (
+        "Residual tests, in standard errors. The one-step errors of a right model follow neither "
+        f"their own past nor an input's moves. Here {failed or 'none'} of "
+        f"{count(scores[0].size, 'test')} found a sizeable correlation."
+    )
+    return Figure(caption, plots)
 
 
 def agreement(title: str, x_label: str, pairs: Float[np.ndarray, "2 pair"], label: str) -> Plot:

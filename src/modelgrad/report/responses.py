@@ -1,11 +1,14 @@
-"""A regulator's predicted step responses, beside those of a PID tuned on the same model."""
+"""A regulator's margins, and its step responses beside those of a PID tuned on the same model."""
 
+import math
 from itertools import product
 
 import numpy as np
 
 from modelgrad.analysis.closed_loop import SETTLED, step_figures
 from modelgrad.analysis.evidence import Evidence, Record
+from modelgrad.analysis.margins import FREQUENCIES
+from modelgrad.analysis.robustness import ENOUGH
 from modelgrad.report.content import (
     ACCENT,
     MODEL,
@@ -53,6 +56,41 @@ def responses(run: Evidence) -> Section | None:
         f"Its gains, with time in rows: {'; '.join(list(gains)[:MOST_PLOTS])}.",
     ]
     return Section("Step responses", text, [as_modelled, changed], _scores(record))
+
+
+def stability(run: Evidence) -> Section | None:
+    if not (records := run.records("verdict", "bode")) or not records[-1]["margins"]:
+        return None
+    record, labels = records[-1], {"Least phase margin": ACCENT, "Typical": MODEL}
+    x, plots = np.log10(FREQUENCIES), []
+    periods = {math.log10(2 * math.pi / rows): f"{rows:,}" for rows in (10_000, 1000, 100, 10, 2)}
+    for title, curves, critical, lowest in zip(
+        ("Loop gain, dB", "Loop phase, degrees"),
+        record["bode"],
+        (0, -180),
+        (-40, -400),
+        strict=True,
+    ):
+        marks = [
+            Mark("line", x, curve, *look)
+            for curve, look in zip(curves, labels.items(), strict=True)
+        ]
+        marks.append(Mark("level", [], critical, "Critical", REAL))
+        plots.append(Plot(title, "Period in rows", marks, y_range=(lowest, None), x_names=periods))
+    caption = (
+        "The loop broken at an action, and linearised at the set points offered on every model "
+        "that the data cannot rule out. It would ring where the gain is 0 dB at a phase of -180°."
+    )
+    rows = [
+        [name, *(each if each < 1e6 else "unlimited" for each in margins)]
+        for name, margins in zip(
+            ("Typical", "Least of all", "Needed for good"),
+            [*record["margins"], ENOUGH],
+            strict=True,
+        )
+    ]
+    table = Listing(("Margins", "Gain, as a factor", "Phase, degrees", "Delay, rows"), rows)
+    return Section("Stability", figures=[Figure(caption, plots)], table=table)
 
 
 def _plot(record: Record, role: str, index: int, name: str, case: int) -> Plot:
