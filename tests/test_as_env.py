@@ -66,3 +66,19 @@ def test_a_given_reward_sees_the_step_in_the_user_s_units(heater):
     for options in ({"reward": "T"}, {"max_steps": 0}):
         with pytest.raises(mg.InputError, match=next(iter(options))):
             heater.as_env(**options)
+
+
+def test_reset_starts_where_its_options_say():
+    model = mg.fit(heater_log(), width=4, members=2, updates=50)
+    env = model.as_env()
+    assert env.reset(options={"row": 7})[0][0] == pytest.approx(model.data.states[7, 0])
+    (temperature, ambient), _ = env.reset(options={"state": [55.0], "member": 1})
+    assert temperature == 55
+    assert env.step([0.0])[0][0] == pytest.approx(0.9 * 55 + 0.1 * ambient, abs=0.2)
+    for options, message in [
+        ({"stat": 1}, "'state'"),
+        ({"member": 2}, "0 to 1"),
+        ({"state": [1, 2]}, "fit"),
+    ]:
+        with pytest.raises(mg.InputError, match=message):
+            env.reset(options=options)

@@ -169,3 +169,11 @@ def test_a_regulator_is_tested_in_an_environment_that_gives_its_set_point():
     )
     result = mg.evaluate(agent, observed(Slider(), lambda x: np.r_[x, 0.3], 2), episodes=2)
     np.testing.assert_allclose(result.data.states[result.data.last_rows, 0], 0.3, atol=0.05)
+
+
+def test_a_dicts_columns_are_named_by_its_keys(tmp_path):
+    observed = spaces.Dict(level=BOX, arm=spaces.Dict(joints=spaces.Box(0, 1, (2,))))
+    agent = mg.train(Noise(observed, BOX), steps=50, width=4, out=tmp_path, valid={"level": (0, 1)})
+    assert agent.data.signals.states == ("level", "arm_joints_0", "arm_joints_1")
+    assert "<h3>arm_joints_1" in (tmp_path / "report.html").read_text()
+    assert mg.collect(Noise(spaces.Dict(a0=BOX), BOX), steps=1).signals.states == ("s0",)

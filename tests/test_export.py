@@ -1,5 +1,6 @@
 import ctypes
 import json
+import platform
 import re
 import subprocess
 
@@ -28,7 +29,8 @@ class InC:
         agent.export(source)
         built = source.with_name("built.so")
         subprocess.run(
-            ["cc", *STRICT, level, "-shared", "-fPIC", source, "-o", built, "-lm"], check=True
+            ["cc", *STRICT, *level.split(), "-shared", "-fPIC", source, "-o", built, "-lm"],
+            check=True,
         )
         self.library, self.name = ctypes.CDLL(str(built)), name
         self.header = source.with_suffix(".h").read_text(encoding="utf-8")
@@ -197,6 +199,26 @@ def test_bad_targets_are_refused(tmp_path):
         with pytest.raises(mg.InputError, match=message):
             agent.export(tmp_path / name)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("main.h", "mine")]
+
+
+@pytest.mark.parametrize("name", ["mine.c", "mine.onnx", "mine.fmu"])
+def test_only_an_earlier_export_is_replaced_unasked(name, tmp_path):
+    agent, path = random_agent("box"), tmp_path / name
+    path.write_text("mine")
+    with pytest.raises(mg.InputError, match=f"{name} already exists"):
+        agent.export(path)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+    agent.export(path, overwrite=True)
+    first = path.read_bytes()
+    random_agent("scalar").export(path)
+    assert b"mine" != first != path.read_bytes()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86 has the 80-bit registers.")
+def test_whole_actions_stay_whole_in_wide_registers(tmp_path):
+    agent = random_agent("whole")
+    in_c = InC(agent, tmp_path / "policy.c", level="-O2 -mfpmath=387 -fexcess-precision=fast")
+    assert_follows_predict(agent, in_c)
 
 
 def test_mpc_says_what_to_export_instead_and_that_works(tmp_path):

@@ -1,8 +1,12 @@
 import errno
+import itertools
 import json
+import os
 import random
+import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import gymnasium
@@ -14,6 +18,7 @@ from made_up import KINDS, Noise, Slider, actions, observations
 import modelgrad as mg
 from modelgrad.runs.folder import RunFolder
 
+SAVED = Path(__file__).parent / "saved_runs"
 SMALL = {"width": 8, "members": 2, "kind": "mlp", "horizon": 2}
 POINT_MASS = "modelgrad/PointMass-v0"
 
@@ -122,6 +127,49 @@ def test_a_cut_off_journal_loses_nothing_and_a_damaged_one_is_named(tmp_path):
     journal.write_bytes(journal.read_bytes() + b"\xff" * 200)
     with pytest.raises(mg.InputError, match=r"steps\.bin is damaged.*60 steps"):
         mg.load(tmp_path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("lost", [0, 8, 20])
+def test_the_zeros_that_a_power_cut_leaves_are_no_steps(version, lost, tmp_path):
+    run = shutil.copytree(SAVED / f"format-{version}/environment", tmp_path / "run")
+    before, content = mg.load(run).data, (run / "steps.bin").read_bytes()
+    (run / "steps.bin").write_bytes(content[: len(content) - lost] + bytes(4096))
+    np.testing.assert_equal(mg.load(run).data.arrays(), before.arrays())
+    with pytest.raises(RuntimeError, match="slider broke"):
+        mg.train(Slider(fails_at=7), steps=50, out=run, resume=True)
+    after = mg.load(run).data
+    assert after.steps == 37 and begins(after, before) and after.states.all()
+
+
+def test_a_changed_step_is_noticed(tmp_path):
+    with pytest.raises(RuntimeError):
+        mg.train(Slider(fails_at=13), steps=50, out=tmp_path)
+    content = bytearray((tmp_path / "steps.bin").read_bytes())
+    content[-16] ^= 1  # the last state's least digit
+    (tmp_path / "steps.bin").write_bytes(content)
+    with pytest.raises(mg.InputError, match=r"steps\.bin is damaged"):
+        mg.load(tmp_path)
+
+
+@pytest.mark.parametrize("refusals", [3, 20, np.inf])
+def test_a_reader_that_blocks_a_rename_does_not_end_training(refusals, tmp_path, monkeypatch):
+    """Windows refuses to replace a file that is open."""
+    replace, tries = os.replace, itertools.count()
+
+    def refusing(source, target):
+        if Path(target).name == "run.json" and Path(target).exists() and next(tries) < refusals:
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", refusing)
+    monkeypatch.setattr("modelgrad.storage.PAUSES", (0,) * 7)
+    monkeypatch.setattr("modelgrad.storage.Throttled.SHARE", np.inf)
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        agent = mg.train(Slider(), steps=600, method="reinforce", out=tmp_path)
+        loaded = mg.load(tmp_path)
+    assert agent.steps == loaded.steps == 600 and loaded.trained == (refusals < np.inf)
+    assert loaded.trained != any("holds run.json open" in str(each.message) for each in warned)
 
 
 def test_what_does_not_match_is_refused_and_changes_nothing(tmp_path):

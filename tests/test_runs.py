@@ -2,12 +2,14 @@ import errno
 import json
 import os
 import shutil
+import stat
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up import EVERY_KIND, Slider, actions, model_run, observations, random_agent
+from gymnasium.spaces import Discrete, MultiDiscrete
+from made_up import EVERY_KIND, THREE, Noise, Slider, actions, model_run, observations, random_agent
 
 import modelgrad as mg
 from modelgrad import runs
@@ -172,8 +174,8 @@ def test_overwrite_removes_only_what_a_run_owns(run):
 def test_a_full_disk_leaves_one_whole_run(agent, run, tmp_path, monkeypatch, failing_write):
     other, writes = random_agent("box"), iter(range(99))
 
-    def fsync(_):
-        if next(writes) >= failing_write:
+    def fsync(handle):
+        if stat.S_ISREG(os.fstat(handle).st_mode) and next(writes) >= failing_write:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", fsync)
@@ -229,3 +231,22 @@ def test_update_adds_a_controller_and_keeps_a_different_earlier_one(agent, model
     assert acts_alike(agent, mg.load(tmp_path / "earlier-1"))
     with pytest.raises(mg.InputError, match="other data"):
         runs.update(tmp_path, random_agent("box"))
+
+
+def test_the_folder_is_flushed_after_each_rename_and_before_the_old_arrays_go(run, monkeypatch):
+    (old,), seen, before = run.glob("*.safetensors"), [], (run / "run.json").read_bytes()
+
+    def fsync(handle):
+        if stat.S_ISDIR(os.fstat(handle).st_mode):
+            seen.append(((run / "run.json").read_bytes() != before, old.exists()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    random_agent("box").save(run, overwrite=True)
+    assert seen[:3] == [(False, True), (True, True), (True, False)]
+
+
+@pytest.mark.parametrize("space", [Discrete(3, dtype=np.int32), MultiDiscrete([2, 3], np.uint8)])
+def test_a_discrete_space_keeps_its_dtype(space, tmp_path):
+    mg.train(Noise(THREE, space), steps=20, method="cem", out=tmp_path)
+    action, _ = mg.load(tmp_path).predict([0, 1, 1e5])
+    assert action.dtype == space.dtype and action in space

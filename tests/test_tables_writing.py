@@ -11,6 +11,7 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
+import modelgrad as mg
 from modelgrad.data.signals import Signals
 from modelgrad.data.tables.reading import read
 from modelgrad.data.tables.writing import WRITERS, write, write_table
@@ -129,7 +130,7 @@ def test_a_refused_table_leaves_the_old_file(tmp_path):
         ({"a": [1]}, "a.json", "must end in"),
     ]:
         with pytest.raises(InputError, match=message):
-            write_table(columns, tmp_path / name)
+            write_table(columns, tmp_path / name, overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
@@ -153,3 +154,54 @@ def test_minari(tmp_path, monkeypatch):
         assert data.signals.interface.id == "CartPole-v1"
     with pytest.raises(InputError, match="no Minari data set 'cart/other-v0'"):
         read("minari:cart/other-v0")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_agent_from_minari_is_tested_with_the_sets_wrappers_and_time_limit(
+    tmp_path, monkeypatch
+):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+
+    def recorded(name, wrapper):
+        env = wrapper(gymnasium.make("Pendulum-v1", max_episode_steps=15))
+        data = mg.collect(env, episodes=4)
+        episodes = [
+            minari.data_collector.EpisodeBuffer(
+                observations=np.float32(data.states[first : first + 16]),
+                actions=np.float32(data.actions[first : first + 15]),
+                rewards=list(data.rewards[first : first + 15]),
+                terminations=[False] * 15,
+                truncations=[False] * 14 + [True],
+            )
+            for first in data.first_rows
+        ]
+        return read(minari.create_dataset_from_buffers(f"pendulum/{name}-v0", episodes, env=env))
+
+    def rescaled(env):
+        return gymnasium.wrappers.RescaleAction(env, 0.0, 1.0)
+
+    model = mg.fit(recorded("rescaled", rescaled), kind="mlp", width=4, updates=5)
+    mg.control(model, updates=2).save(tmp_path / "run")
+    agent = mg.load(tmp_path / "run")
+    truth = mg.evaluate(agent, rescaled(gymnasium.make("Pendulum-v1", max_episode_steps=15)))
+    assert mg.evaluate(agent).returns == pytest.approx(truth.returns, rel=1e-4)
+    assert agent.trust.verdict != "unusable" and "in the data set" in agent.trust.reasons[0]
+    with pytest.raises(InputError, match=r"acts in Box\(0.0, 1.0.*takes Box\(-2.0"):
+        mg.evaluate(agent, gymnasium.make("Pendulum-v1"))
+    assert recorded("own", gymnasium.Wrapper).signals.env_id is None
+
+
+@pytest.mark.parametrize("ending", WRITERS)
+def test_only_what_was_written_here_is_replaced_unasked(collected, ending, tmp_path):
+    mine, ours = tmp_path / f"log{ending}", tmp_path / f"data{ending}"
+    for _ in range(2):
+        write_table({"T": [1.0, 2.0], "u": [0.0, 1.0]}, mine)
+        write(collected, ours)
+    before = mine.read_bytes()
+    for replace_it in (lambda: write(collected, mine), lambda: write_table({"u": [1, 2]}, mine)):
+        with pytest.raises(InputError, match="did not write it"):
+            replace_it()
+    assert mine.read_bytes() == before
+    write(collected, mine, overwrite=True)
+    assert read(mine).steps == collected.steps

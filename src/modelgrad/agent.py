@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from modelgrad import runs
 from modelgrad.compute.capture import engine
+from modelgrad.compute.runtime import learning
 from modelgrad.controllers.methods import task_return
 from modelgrad.controllers.mpc import Planner
 from modelgrad.controllers.policy import Policy
@@ -18,7 +19,7 @@ from modelgrad.deployment.safeguards import unasked_safe
 from modelgrad.deployment.standalone import Standalone
 from modelgrad.errors import InputError
 from modelgrad.model import Model
-from modelgrad.results import ControlResult
+from modelgrad.results import ControlResult, evidence_of
 from modelgrad.storage import PathLike
 
 
@@ -35,6 +36,11 @@ class Agent(ControlResult):
     def __repr__(self) -> str:
         return f"Agent(method={self.method!r}, steps={self.steps})"
 
+    def _repr_html_(self) -> str:
+        from modelgrad.report.notebook import summary
+
+        return summary(evidence_of(self))
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy sets up its own means of acting."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -44,6 +50,7 @@ class Agent(ControlResult):
         return self.settings["method"]
 
     @cached_property
+    @learning()
     def controller(self) -> Policy:
         """What acts: the policy, or for `mpc` a planner that starts from the policy."""
         if self.method != "mpc" or self.model is None:
@@ -78,14 +85,16 @@ class Agent(ControlResult):
         """Write a run folder, with its report, that `modelgrad.load` opens."""
         runs.save(self, path, overwrite)
 
-    def export(self, path: PathLike, force: bool = False) -> None:
-        """Write the controller as ONNX, or as C with its header, by the file's ending.
+    @learning()
+    def export(self, path: PathLike, force: bool = False, overwrite: bool = False) -> None:
+        """Write the controller as ONNX, as an FMU, or as C with its header, by the file's ending.
 
         Without `force`, one that is unusable, or whose safe action is in doubt, is refused.
+        Without `overwrite`, only an earlier export is replaced.
         """
         path = Path(path)
-        if path.suffix.lower() not in (".onnx", ".c"):
-            raise InputError(f"Cannot export to {path}: the name must end in .onnx or .c.")
+        if (ending := path.suffix.lower()) not in (".onnx", ".c", ".fmu"):
+            raise InputError(f"Cannot export to {path}: the name must end in .onnx or .c, or .fmu.")
         if not self.trained:
             raise InputError("This run has not learned a controller yet. Resume it first.")
         if self.controller is not self.policy:
@@ -97,13 +106,14 @@ class Agent(ControlResult):
         if not force and (objection := self.objection):
             raise InputError(f"{objection} To export it all the same, use force.")
         controller = Standalone(self.guarded, self.trust)
-        if path.suffix.lower() == ".onnx":
-            return write_onnx(controller, path)
+        if ending == ".onnx":
+            return write_onnx(controller, path, overwrite)
         if not engine():
             raise InputError("C is written by the replay engine, which fails here. Export ONNX.")
         from modelgrad.deployment.c_source import write_c
+        from modelgrad.deployment.fmu import write_fmu
 
-        return write_c(controller, path)
+        return (write_c if ending == ".c" else write_fmu)(controller, path, overwrite)
 
     @property
     def objection(self) -> str:
@@ -113,6 +123,7 @@ class Agent(ControlResult):
         return unasked_safe(self.data.signals, self.guarded.safe.numpy(), self.settings)
 
     @cached_property
+    @learning()
     def guarded(self) -> Guarded:
         return Guarded(self.controller, self.scaling, self.safeguards)
 

@@ -27,6 +27,7 @@ from modelgrad.settings import ControlSettings
 REGULATOR_OPTIONS = ("track", "bounds", "rates", "limits", "settle", "weights")
 
 
+@learning()
 def control(model: Model, **options: Any) -> Agent:
     """Train a controller inside the model, which stays as it is. Options: see `ControlSettings`."""
     settings = ControlSettings.of(options)

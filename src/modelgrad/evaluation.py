@@ -2,17 +2,20 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
 from modelgrad.agent import Agent
 from modelgrad.analysis.episodes import episodes_of
 from modelgrad.analysis.forecast import imagined_returns
-from modelgrad.compute.runtime import learning
+from modelgrad.analysis.verdict import Verdict
+from modelgrad.compute.runtime import default_dtype, learning
 from modelgrad.controllers.acting import PolicyActor
-from modelgrad.data.collecting import Collector
+from modelgrad.data.collector import collector_for
 from modelgrad.data.journal import Journal
 from modelgrad.data.replay import Replay
 from modelgrad.data.signals import Signals
@@ -30,6 +33,13 @@ COPIES = 20
 @dataclass(frozen=True)
 class Evaluation:
     data: Trajectories
+    # The verdict on the agent, with this test taken into account.
+    trust: Verdict
+
+    def _repr_html_(self) -> str:
+        from modelgrad.report.notebook import test_summary
+
+        return test_summary(self.returns, self.trust)
 
     def __repr__(self) -> str:
         return (
@@ -63,30 +73,40 @@ def evaluate(
         raise InputError(
             f"evaluate takes an agent, not a {type(agent).__name__}. Run control first."
         )
-    env, kwargs = _environment(agent.data.signals.interface, env, settings)
+    known = agent.data.signals.interface
+    env, kwargs = _environment(known, env, settings)
+    wrappers = known.wrappers if known and env == known.id else ()
     # A planner's time grows with every row, whether or not an episode still runs in it.
     copies = 1 if agent.method == "mpc" else min(COPIES, settings.episodes)
     kwargs = rendering(env, kwargs) if video else kwargs
-    with opened(env, kwargs, copies) as (envs, interface), ExitStack() as stack:
+    context = partial(default_dtype, torch.get_default_dtype())
+    with opened(env, kwargs, copies, wrappers) as (envs, interface), ExitStack() as stack:
         stack.enter_context(learning(agent.settings.get("eager", False)))
         _check_fit(agent, interface)
-        if video:
+        if video and isinstance(envs, list):
             envs = [stack.enter_context(filming(envs[0], video)), *envs[1:]]
-        journal = Journal(Signals.of(interface))
-        collector = Collector(envs, journal, 0, reset_seed=lambda episode: settings.seed + episode)
-        actor = PolicyActor(agent.controller, agent.scaling, len(envs))
+        journal, safe = Journal(Signals.of(interface)), agent.guarded.safe.numpy()
+        collector = collector_for(
+            envs,
+            journal,
+            0,
+            safe,
+            reset_seed=lambda number: settings.seed + number,
+            context=context,
+        )
+        actor = PolicyActor(agent.controller, agent.scaling, collector.size)
         with progress("Testing", settings.episodes, "episodes") as show:
             while left := settings.episodes - journal.episodes:
-                collector.run(actor, episodes=min(left, len(envs)), longest=settings.max_steps)
+                collector.run(actor, episodes=min(left, collector.size), longest=settings.max_steps)
                 show(journal.episodes, last_return=collector.finished[-1].total_reward)
         data = journal.data()
         record = _test_record(agent, data)
-    if not _is_variant(agent.data.signals.interface, env, settings):
+    if not _is_variant(known, env, settings):
         successes = {each.number: each.success for each in collector.finished}
         played = enumerate(episodes_of(data))
         record["episodes"] = [list(each._replace(success=successes[n])) for n, each in played]
     agent.add_test(record)
-    return Evaluation(data)
+    return Evaluation(data, agent.trust)
 
 
 def _is_variant(known: Interface | None, env: Environment, settings: EvaluateSettings) -> bool:
@@ -141,3 +161,12 @@ def _check_fit(agent: Agent, given: Interface) -> None:
             f"but this environment has the spaces {given.observation_space} and "
             f"{given.action_space}."
         )
+    if own.interface and not np.allclose(_action_ranges(own), _action_ranges(theirs)):
+        raise InputError(
+            f"The agent acts in {own.action_space}, but this environment takes "
+            f"{given.action_space}. Wrap it as it was wrapped when the data was taken."
+        )
+
+
+def _action_ranges(signals: Signals) -> list[tuple[float, float]]:
+    return [(each.low, each.high) for each in signals.columns("actions")]

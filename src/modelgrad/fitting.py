@@ -10,6 +10,7 @@ from modelgrad.models.selection import FEWEST_STEPS, default_width, fit_environm
 from modelgrad.settings import FitSettings
 
 
+@learning()
 def fit(data: Trajectories, **options: Any) -> Model:
     """Learn a model from what `collect` or `read` returned. Options: see `FitSettings`."""
     settings = FitSettings.of(options)

@@ -4,12 +4,14 @@ import warnings
 from pathlib import Path
 
 from modelgrad.agent import Agent
+from modelgrad.compute.runtime import learning
 from modelgrad.model import Model
 from modelgrad.results import FitResult
 from modelgrad.runs.folder import RunFolder
 from modelgrad.storage import PathLike
 
 
+@learning()
 def load(path: PathLike) -> Agent | Model:
     """Open a run folder: its agent if it has one, and otherwise its model."""
     made = RunFolder(path).read()
@@ -20,6 +22,6 @@ def load(path: PathLike) -> Agent | Model:
         warnings.warn(
             f"{path} holds {made.steps:,} steps, but nothing has been learned from them yet. "
             "Resume the run to get a controller.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return Agent.of(made)

@@ -3,15 +3,17 @@
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from modelgrad import runs
 from modelgrad.analysis.linearization import Point, StateSpace, linearize, operating_point
+from modelgrad.analysis.rollout import Prediction, rollout
 from modelgrad.analysis.simulation import simulate
 from modelgrad.compute.runtime import learning
 from modelgrad.data.signals import Signals
 from modelgrad.deployment.model_env import ModelEnv, RewardFunction
 from modelgrad.models.dynamics import Architecture
-from modelgrad.results import FitResult
+from modelgrad.results import FitResult, evidence_of
 from modelgrad.storage import PathLike
 
 
@@ -20,6 +22,11 @@ class Model(FitResult):
 
     def __repr__(self) -> str:
         return f"Model(kind={self.kind!r}, data={self.data})"
+
+    def _repr_html_(self) -> str:
+        from modelgrad.report.notebook import summary
+
+        return summary(evidence_of(self))
 
     @property
     def architecture(self) -> Architecture:
@@ -48,6 +55,20 @@ class Model(FitResult):
         with learning(self.settings.get("eager", False)):
             return simulate(self.ensemble, first_states, actions, disturbances)
 
+    def rollout(
+        self,
+        first_states: Tensor | ArrayLike,
+        actions: Tensor | ArrayLike,
+        disturbances: Tensor | ArrayLike | None = None,
+    ) -> Prediction:
+        """Each member's states and rewards after each action, with gradients to the arguments.
+
+        `first_states` is (batch, state), and the inputs are (batch, time, column), in the data's
+        units. States of (batch, rows, state) are a history, with which the inputs then begin too.
+        """
+        return rollout(self.ensemble, first_states, actions, disturbances)
+
+    @learning()
     def linearize(
         self,
         states: Point = None,
@@ -67,6 +88,7 @@ class Model(FitResult):
         """Write a run folder, with its report, that `modelgrad.load` opens."""
         runs.save(self, path, overwrite)
 
+    @learning()
     def as_env(
         self, reward: RewardFunction | None = None, max_steps: int | None = None
     ) -> ModelEnv:

@@ -95,6 +95,7 @@ def parts(result: Result) -> tuple[ControlResult | None, FitResult | None]:
     return (result, result.model) if isinstance(result, ControlResult) else (None, result)
 
 
+@learning()
 def evidence_of(result: Result) -> Evidence:
     agent, model = parts(result)
     metrics = [record for each in (model, agent) if each for record in each.metrics]

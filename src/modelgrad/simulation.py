@@ -38,7 +38,7 @@ class Simulation:
         squares = (self.predicted - self.data.states)[~self.given] ** 2
         return dict(zip(self.data.signals.states, np.sqrt(squares.mean(0)).tolist(), strict=True))
 
-    def write(self, path: PathLike) -> None:
+    def write(self, path: PathLike, overwrite: bool = False) -> None:
         """A table with each state beside its prediction, then the inputs."""
         data, signals = self.data, self.data.signals
         episodes = np.repeat(np.arange(len(data.lengths)), data.lengths)
@@ -54,7 +54,9 @@ class Simulation:
             columns[title] = self.predicted[:, index]
         inputs = np.hstack([data.actions, data.disturbances]).T
         columns |= zip((*signals.actions, *signals.disturbances), inputs, strict=True)
-        write_table({**columns, own_column("given", signals): self.given.astype(int)}, path)
+        write_table(
+            {**columns, own_column("given", signals): self.given.astype(int)}, path, overwrite
+        )
 
 
 def simulate(model: Model, source: Any, *, start: int | None = None, **reading: Any) -> Simulation:

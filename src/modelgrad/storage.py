@@ -1,5 +1,6 @@
 """Files that are written whole or not at all."""
 
+import errno
 import json
 import os
 import time
@@ -14,6 +15,12 @@ import safetensors.numpy
 from modelgrad.errors import InputError
 
 PathLike = str | os.PathLike[str]
+# Seconds between tries to replace a file.
+PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)
+
+
+class InUse(InputError):
+    """Another program keeps a file from being replaced."""
 
 
 @contextmanager
@@ -48,9 +55,51 @@ def replacing(path: PathLike) -> Iterator[Path]:
             yield scratch
             with scratch.open("rb+") as written:
                 os.fsync(written.fileno())
-            scratch.replace(path)
+            move(scratch, path)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Path) -> Path:
+    """Replace a file for good. Windows refuses that while a reader has it open, so this waits."""
+    for pause in (*PAUSES, None):
+        try:
+            source.replace(target)
+            break
+        except PermissionError as error:
+            if pause is None:
+                raise InUse(f"Cannot write {target}: {error.strerror}. Is it open?") from error
+            time.sleep(pause)
+    flush_folder(target.parent)
+    return target
+
+
+def flush_folder(folder: Path) -> None:
+    """Put its names on the disk, so that a power cut cannot undo a rename."""
+    try:
+        handle = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows opens no folder
+        return
+    try:
+        os.fsync(handle)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(handle)
+
+
+def check_ours(path: Path, is_ours: Callable[[Path], bool]) -> None:
+    """Refuse to replace a file that is the user's own work."""
+    try:
+        foreign = path.exists() and not is_ours(path)
+    except Exception:  # what cannot be read as ours is not ours
+        foreign = True
+    if foreign:
+        raise InputError(
+            f"{path} already exists, and modelgrad did not write it. Choose another name, or "
+            "replace it with overwrite=True."
+        )
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:
@@ -100,7 +149,7 @@ class Throttled:
     # The share of the time that saving may take.
     SHARE = 0.03
 
-    def __init__(self, save: Callable[[], None]) -> None:
+    def __init__(self, save: Callable[[], object]) -> None:
         self.save, self._due = save, 0.0
 
     def offer(self) -> None:

@@ -16,7 +16,10 @@ MODE = "rgb_array"
 
 def rendering(env: Environment, kwargs: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """The arguments with which this environment gives pictures."""
-    with opened(env, kwargs) as ([made], _):
+    with opened(env, kwargs) as (envs, _):
+        if not isinstance(envs, list):
+            raise InputError("video needs one environment, not a vector of them.")
+        (made,) = envs
         if made.render_mode == MODE:
             return kwargs
         if MODE not in made.metadata.get("render_modes", ()):

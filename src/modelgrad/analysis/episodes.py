@@ -59,6 +59,8 @@ class Chance:
         assert data.rewards is not None
         self.everything = episodes_of(data)
         self.longest = max(each.steps for each in self.everything)
+        # A data set's episodes may be an expert's, which it is no flaw to fall short of.
+        self.is_random = not (data.signals.interface and data.signals.interface.dataset)
         whole = zip(self.everything, steps, strict=False)
         self.episodes = [
             e for e, n in whole if n == e.steps and (e.terminated or n == self.longest)
@@ -159,12 +161,12 @@ def _findings(
     error = np.sqrt(own.var() / len(own) + random.var() / len(random))
     compared = (
         f"The mean return of {which} is {number(own.mean())}, against {number(random.mean())} "
-        "for random actions"
+        + ("for random actions" if chance.is_random else "in the data set")
     )
     if reported and failed <= SOME_FAIL * len(played):
         facts.append(f"{compared}.")
     elif gain <= 1e-9 * abs(random.mean()):
-        flaws.append(f"{compared}: no better.")
+        (flaws if chance.is_random else doubts).append(f"{compared}: no better.")
     elif gain < 2 * error:
         doubts.append(f"{compared}, which may be luck.")
     elif gain < HEADWAY * room:
@@ -203,10 +205,13 @@ def _latest(chance: Chance, rounds: Sequence[Record]) -> list[Episode]:
         return []
     episodes = chance.everything
     successes = {int(n): flag for each in rounds for n, flag in each.get("successes", ())}
+    idle = {n for each in rounds for n in each.get("idle", ())}
     ends = np.cumsum([each.steps for each in episodes])
     late = np.flatnonzero(ends > max((1 - LATEST) * ends[-1], rounds[0]["steps"]))
-    played = [episodes[n]._replace(success=successes.get(n)) for n in late.tolist()]
-    if successes:
+    played = [
+        episodes[n]._replace(success=successes.get(n)) for n in late.tolist() if n not in idle
+    ]
+    if successes or not played:
         return [each for each in played if each.success is not None]
     usual = np.median([each.steps for each in played])
     return [each for each in played if each.terminated or each.steps >= usual]

@@ -120,7 +120,7 @@ def excite(bounds: Any, out: Path, overwrite: bool, **options: Any) -> None:
 
     check_table(out, overwrite)
     signal = mg.excite(bounds, **given(options))
-    write_table(signal, out)
+    write_table(signal, out, overwrite)
     messages.excited(signal, list(bounds), out)
 
 
@@ -160,7 +160,7 @@ def simulate(run: Path, file: str, out: Path | None, overwrite: bool, **options:
         check_table(out, overwrite)
     result = mg.simulate(_model(run), file, **given(options))
     if out:
-        result.write(out)
+        result.write(out, overwrite)
     messages.simulated(result, out)
 
 
@@ -208,12 +208,12 @@ def evaluate(run: Path, overwrite: bool, **options: Any) -> None:
 @overwrite_flag
 @click.option("--force", is_flag=True, help="Export a controller that would be refused.")
 def export(run: Path, file: Path, overwrite: bool, force: bool) -> None:
-    """Write the controller as FILE.onnx or FILE.c."""
+    """Write the controller as FILE.onnx, FILE.c or FILE.fmu."""
     written = [file, file.with_suffix(".h")] if file.suffix.lower() == ".c" else [file]
     for path in written:
         check_file(path, overwrite)
     agent = _agent(run)
-    agent.export(file, force=force)
+    agent.export(file, force=force, overwrite=overwrite)
     messages.exported(agent, written)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from modelgrad.comparison.scores import Comparison
 from modelgrad.report.content import COLOURS, Badge, Figure, Listing, Mark, Plot, Section
-from modelgrad.report.page import write_page
+from modelgrad.report.page import fragment, write_page
 from modelgrad.settings import METHODS, CompareSettings
 from modelgrad.storage import PathLike
 from modelgrad.wording import count
@@ -19,6 +19,11 @@ def write_comparison(path: PathLike, comparison: Comparison) -> None:
     methods = count(len({run.method for run in comparison.runs}), "method")
     subtitle = f"{methods}, with {count(comparison.settings.seeds, 'seed')} each"
     write_page(path, comparison.env, subtitle, [*sections, _settings(comparison.settings)])
+
+
+def summary(comparison: Comparison) -> str:
+    parts = [_failures] * bool(comparison.failures) + [_result] * bool(comparison.finished)
+    return "".join(fragment(make(comparison)) for make in parts)
 
 
 def curves(comparison: Comparison) -> Figure:

@@ -65,12 +65,19 @@ def compare(
                     storage.write_json(scores / f"{plan.name}.json", vars(run))
                 finished[plan.name] = run
                 show(len(finished))
-    comparison = Comparison(env, settings, [finished[plan.name] for plan in plans])
+    comparison = ShownComparison(env, settings, [finished[plan.name] for plan in plans])
     if out is not None:
         from modelgrad.comparison.page import write_comparison
 
         write_comparison(Path(out, "report.html"), comparison)
     return comparison
+
+
+class ShownComparison(Comparison):
+    def _repr_html_(self) -> str:
+        from modelgrad.comparison.page import summary
+
+        return summary(self)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs a function of fixed shapes many times, without PyTorch's cost for each small operation."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelgrad.compute.runtime import EAGER
+from modelgrad.compute.runtime import EAGER, learning
 
 Function = Callable[..., Sequence[Tensor]]
 Rerun = Callable[[], Sequence[Tensor]]
@@ -93,8 +94,8 @@ def engine() -> ModuleType | None:
     try:
         from modelgrad.compute.replay import recorder
 
-        with torch.inference_mode(False), torch.enable_grad():
-            a = torch.zeros(70, 70, dtype=torch.float32)
+        with learning():
+            a = torch.zeros(70, 70)
             (result,), program = recorder.record(trial, [a], recorder.Recorder())
             a += torch.arange(70.0).sin() / 9
             program.link()()  # type: ignore[union-attr]
@@ -152,7 +153,7 @@ def _cuda_graph(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[
         if python_calls:  # a graph cannot hold them
             torch.cuda.current_stream().wait_stream(stream)
             return first, partial(_detached, function, inputs)
-        with torch.cuda.graph(graph, stream=stream):
+        with _no_collection(), torch.cuda.graph(graph, stream=stream):
             results = _detached(function, inputs)
 
     def replay() -> Sequence[Tensor]:
@@ -160,6 +161,18 @@ def _cuda_graph(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[
         return results
 
     return first, replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an older graph, and freeing one aborts a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

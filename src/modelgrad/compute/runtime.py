@@ -28,7 +28,7 @@ def choose_device(name: str, width: int) -> torch.device:
 
 @contextmanager
 def learning(eager: bool = False) -> Iterator[None]:
-    """Gradients on and one PyTorch thread, whatever the caller has set; restored afterwards.
+    """Gradients on, float32 and one thread, whatever the caller has set; restored afterwards.
 
     The operations left to PyTorch are too small to share out, and a fixed count keeps sums exact.
     If `eager`, nothing that is first called meanwhile is replayed.
@@ -38,12 +38,24 @@ def learning(eager: bool = False) -> Iterator[None]:
     token = _allowed_threads.set(max(threads, _allowed_threads.get()))
     was_eager = EAGER.set(eager or EAGER.get())
     try:
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), default_dtype(torch.float32):
             yield
     finally:
         EAGER.reset(was_eager)
         _allowed_threads.reset(token)
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    if before != dtype:
+        torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        if before != dtype:
+            torch.set_default_dtype(before)
 
 
 def spare_threads() -> int:

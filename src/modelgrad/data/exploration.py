@@ -1,10 +1,21 @@
 """Acting at random, to gather the first data."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from jaxtyping import Float, Int
 
 from modelgrad.data.signals import Signals
 from modelgrad.recipe import RECIPE
+
+
+@dataclass
+class Hold:
+    """An episode's latest draws, and the steps for which each is still kept."""
+
+    draws: np.ndarray
+    left: np.ndarray
+    age: int = 0
 
 
 class RandomActor:
@@ -16,29 +27,29 @@ class RandomActor:
         self.random, self.correlated, self.scale = random, correlated, min(scale, 1)
         self.low, self.high = signals.action_bounds
         self.sizes = np.array([len(group) for group in signals.one_hot("actions")], int)
-        self.draws = np.zeros(len(self.sizes) or len(self.low))
-        self.left = np.zeros_like(self.draws)
-        self.episode, self.age = -1, 0
+        self._holds: dict[int, Hold] = {}
 
     def __call__(
         self, states: Float[np.ndarray, "env state"], episodes: Int[np.ndarray, " env"]
     ) -> Float[np.ndarray, "env action"]:
-        return np.array([self._next(episode) for episode in episodes])
+        size = len(self.sizes) or len(self.low)
+        self._holds = {
+            n: self._holds.get(n) or Hold(*np.zeros((2, size))) for n in episodes.tolist()
+        }
+        return np.array([self._next(hold) for hold in self._holds.values()])
 
-    def _next(self, episode: int) -> Float[np.ndarray, " action"]:
-        if episode != self.episode:
-            self.episode, self.age, self.left[:] = episode, 0, 0
-        self.age += 1
-        due = self.left <= 0
-        self.draws[due] = self.random.random(due.sum())
+    def _next(self, hold: Hold) -> Float[np.ndarray, " action"]:
+        hold.age += 1
+        due = hold.left <= 0
+        hold.draws[due] = self.random.random(due.sum())
         if self.correlated:
             # No hold outlasts a part of the episode so far, so that short episodes stay varied.
-            longest = np.clip(self.age / 4, *RECIPE.exploring.hold)
-            self.left[due] = longest ** self.random.random(due.sum())
-            self.left -= 1
+            longest = np.clip(hold.age / 4, *RECIPE.exploring.hold)
+            hold.left[due] = longest ** self.random.random(due.sum())
+            hold.left -= 1
         if not len(self.sizes):
-            shares = self.scale * self.draws + (1 - self.scale) / 2
+            shares = self.scale * hold.draws + (1 - self.scale) / 2
             return self.low + shares * (self.high - self.low)
         action = np.zeros(self.sizes.sum())
-        action[self.sizes.cumsum() - self.sizes + (self.draws * self.sizes).astype(int)] = 1
+        action[self.sizes.cumsum() - self.sizes + (hold.draws * self.sizes).astype(int)] = 1
         return action

@@ -86,6 +86,11 @@ class Signals:
         return self.actions[: len(self.columns("actions"))]
 
     @property
+    def off(self) -> Float[np.ndarray, " value"]:
+        """The action nearest 0."""
+        return np.array([np.clip(0.0, each.low, each.high) for each in self.columns("actions")])
+
+    @property
     def action_space(self) -> Space:
         return self.interface.action_space if self.interface else flat_vectors(len(self.actions))
 

@@ -2,8 +2,9 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -11,12 +12,13 @@ import numpy as np
 from modelgrad import storage
 from modelgrad.compute.replay.kernels import Op
 from modelgrad.compute.replay.program import View
-from modelgrad.deployment.guard import FAULT_AFTER
+from modelgrad.deployment.guard import FAULT_AFTER, ROUNDER
 from modelgrad.deployment.standalone import Standalone
 from modelgrad.deployment.statements import Formula, Routine, Statement, lower
 from modelgrad.errors import InputError
 
 BANNER = "// Written by modelgrad. Export the controller again rather than edit this file."
+COMPARISONS = {Op.GREATER: ">", Op.AT_LEAST: ">=", Op.EQUAL: "=="}
 EXPRESSIONS = {
     Op.COPY: "{0}",
     Op.ACCUMULATE: "{0}",
@@ -27,10 +29,6 @@ EXPRESSIONS = {
     Op.LERP: "blend({0}, {1}, {2})",
     Op.MAX: "larger({0}, {1})",
     Op.MIN: "smaller({0}, {1})",
-    Op.GREATER: "(float)({0} > {1})",
-    Op.AT_LEAST: "(float)({0} >= {1})",
-    Op.EQUAL: "(float)({0} == {1})",
-    Op.WHERE: "({0} != 0.0f ? {1} : {2})",
     Op.ABS: "fabsf({0})",
     Op.SIGMOID: "sigmoid({0})",
     Op.SILU: "silu({0})",
@@ -41,12 +39,19 @@ EXPRESSIONS = {
 }
 
 
-def write_c(controller: Standalone, path: Path) -> None:
+def write_c(controller: Standalone, path: Path, overwrite: bool) -> None:
     header = path.with_suffix(".h")
     if not header.name.isprintable() or re.search(r'["\\]|\?\?', header.name):
         raise InputError(f"C cannot include a header named {header.name!r}. Choose another name.")
-    if header.is_file() and not storage.read_bytes(header).startswith(BANNER.encode()):
-        raise InputError(f"{header} exists, and is no exported header. Choose another name.")
+    for target in () if overwrite else (path, header):
+        storage.check_ours(target, lambda file: file.read_bytes().startswith(BANNER.encode()))
+    texts = sources(controller, identifier(path.stem), header.name)
+    for target, text in zip((header, path), texts, strict=True):
+        storage.write_text(target, text)
+
+
+def sources(controller: Standalone, name: str, header: str) -> tuple[str, str]:
+    """The header and the code, whose functions begin with `name`."""
     guarded, writer = controller.guarded, Writer(controller)
     obs, values, state = len(controller.inputs), len(controller.outputs), guarded.state_size
     step = lower(controller, {"obs": obs, "s": state}, ["action", "s"])
@@ -55,12 +60,11 @@ def write_c(controller: Standalone, path: Path) -> None:
         {"obs": obs, "applied": values, "s": state},
         ["s"],
     )
-    name = _identifier(path.stem)
     content = {
         "banner": BANNER,
         "name": name,
         "NAME": name.upper(),
-        "header": header.name,
+        "header": header,
         "controller": controller,
         "guarded": guarded,
         "valid": list(_valid_ranges(controller)),
@@ -70,16 +74,20 @@ def write_c(controller: Standalone, path: Path) -> None:
         "tables": writer.tables,
         "stack_bytes": 4 * max(step.scratch_size, follow.scratch_size),
     }
+    return render("header.jinja", content), render("source.jinja", content)
+
+
+def render(template: str, content: Mapping[str, Any]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=jinja2.select_autoescape(["xml.jinja"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
     # Between quotes in a // comment, no name can end the comment or carry it on to the next line.
     templates.filters.update(quoted=repr, literal=_literal, listed=_listed)
-    for target, template in ((header, "header.jinja"), (path, "source.jinja")):
-        storage.write_text(target, templates.get_template(template).render(content))
+    return templates.get_template(template).render(content)
 
 
 def _valid_ranges(controller: Standalone) -> Iterator[str]:
@@ -102,7 +110,7 @@ class Writer:
 
     def body(self, routine: Routine) -> str:
         self._places = routine.places
-        lines = [f"float w[{routine.scratch_size}];"]
+        lines = [f"SCRATCH float w[{routine.scratch_size}];"]
         lines += [line for each in routine.statements for line in self._statement(each)]
         return textwrap.indent("\n".join(lines), "    ")
 
@@ -131,12 +139,35 @@ class Writer:
         if isinstance(formula, View):
             return self._element(formula, indices)
         operands = [self._expression(operand, indices) for operand in formula.operands]
+        if condition := self._condition(formula, indices):
+            return f"(float){condition}"
         match formula.op, operands:
+            case Op.WHERE, [flag, value, otherwise]:
+                condition = self._condition(formula.operands[0], indices) or f"{flag} != 0.0f"
+                return f"({condition} ? {value} : {otherwise})"
             case Op.MUL, [value, "1.0f"]:
                 return value
+            case Op.ADD, [value, added] if added == _literal(ROUNDER):
+                return f"narrowed({value} + {added})"
             case Op.MUL_ADD, [taken, "-1.0f", value]:
                 return f"({value} - {taken})"
         return EXPRESSIONS[formula.op].format(*operands)
+
+    def _condition(self, formula: Formula | View, indices: str) -> str | None:
+        """A flag as C's own logic, which is far less code on a chip with no floating point."""
+        if isinstance(formula, View):
+            return None
+        if formula.op in COMPARISONS:
+            a, b = (self._expression(operand, indices) for operand in formula.operands)
+            inner = self._condition(formula.operands[0], indices)
+            if inner and formula.op is Op.EQUAL and b == "0.0f":
+                return f"(!{inner})"
+            return f"({a} {COMPARISONS[formula.op]} {b})"
+        if formula.op in (Op.MUL, Op.MAX):
+            a_holds, b_holds = (self._condition(operand, indices) for operand in formula.operands)
+            if a_holds and b_holds:
+                return f"({a_holds} {'&&' if formula.op is Op.MUL else '||'} {b_holds})"
+        return None
 
     def _element(self, view: View, indices: str) -> str:
         if view.buffer in self._places:
@@ -157,7 +188,8 @@ class Writer:
             for index, size, stride in zip(indices, view.shape, strides, strict=True)
             if size > 1 and stride
         ]
-        return f"{array}[{' + '.join(terms) or 0}]"
+        element = f"{array}[{' + '.join(terms) or 0}]"
+        return f"READ({element})" if array in self.tables else element
 
     def _table(self, values: np.ndarray, view: View) -> str:
         for name, table in self.tables.items():
@@ -190,6 +222,6 @@ def _listed(values: np.ndarray) -> str:
     return "\n".join(f"    {line}," for line in lines)
 
 
-def _identifier(stem: str) -> str:
+def identifier(stem: str) -> str:
     name = "_".join(re.findall(r"[A-Za-z0-9_]+", stem)).lstrip("_")
     return name if name[:1].isalpha() else f"policy_{name}".rstrip("_")

@@ -12,9 +12,16 @@ from gymnasium import spaces
 from jaxtyping import Float
 from torch import Tensor
 
+from modelgrad.analysis.rollout import past_of
 from modelgrad.compute.capture import Captured
-from modelgrad.envs.spaces import flatten_actions, unflatten_actions
-from modelgrad.errors import InputError
+from modelgrad.compute.runtime import default_dtype, learning
+from modelgrad.envs.spaces import (
+    flat_vectors,
+    flatten_actions,
+    flatten_observations,
+    unflatten_actions,
+)
+from modelgrad.errors import InputError, suggest
 from modelgrad.models.ensemble import Ensemble
 
 RewardFunction = Callable[[Any, Any, Any], float]
@@ -22,6 +29,7 @@ RewardFunction = Callable[[Any, Any, Any], float]
 LOG_STEPS = 200
 # A log's observations may stray this many times their logged range beyond it.
 MARGIN = 10
+OPTIONS = ("member", "row", "state")
 
 
 class ModelEnv(gymnasium.Env):
@@ -57,17 +65,28 @@ class ModelEnv(gymnasium.Env):
             self._starts = rows[room == room.max()]
         self._advance, self._row = Captured(self._predict), -1
 
+    @learning()
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """`options` may fix the `member`, the `row` of the data to start at, or the `state`."""
         super().reset(seed=seed)
-        shape = self.model.architecture
-        self._row, self._steps = int(self.np_random.choice(self._starts)), 0
-        self._member = int(self.np_random.integers(shape.members))
-        past = self._replay.window(np.full(shape.members, self._row), shape.history, 0)
+        model, shape, options = self.model, self.model.architecture, options or {}
+        for name in options.keys() - OPTIONS:
+            raise InputError(f"reset has no option {name!r}. {suggest(str(name), OPTIONS)}")
+        row, member = self.np_random.choice(self._starts), self.np_random.integers(shape.members)
+        row = _index("row", options.get("row", row), len(model.data.states))
+        self._member = _index("member", options.get("member", member), shape.members)
+        past = self._replay.window(np.full(shape.members, row), shape.history, 0)
+        self._flat = model.data.states[row]
+        if "state" in options:
+            self._flat = self._flat_state(options["state"])
+            state = torch.from_numpy(model.scaling.states.standardize(self._flat))
+            now = past.between(-1, None)
+            past = past_of(model, state.expand_as(now.states), now.actions, now.disturbances)
         with torch.no_grad():
-            self._carry, self._state = self.model.dynamics.start(past), past.states[-1]
-        self._flat = self.model.data.states[self._row]
+            self._carry, self._state = model.dynamics.start(past), past.states[-1]
+        self._row, self._steps = row, 0
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -80,7 +99,8 @@ class ModelEnv(gymnasium.Env):
             self.np_random.standard_normal(self._state.shape[1], np.float32),
         ]
         inputs = (torch.from_numpy(row).expand(len(self._carry), -1) for row in rows)
-        carry, state, outcomes = self._advance(self._carry, self._state, *inputs)
+        with torch.inference_mode(False), default_dtype(torch.float32):
+            carry, state, outcomes = self._advance(self._carry, self._state, *inputs)
         flat = scaling.states.restore(state[self._member].numpy())
         reward, end_chance = outcomes[self._member].tolist()
         if not np.isfinite([*flat, reward]).all():
@@ -109,6 +129,17 @@ class ModelEnv(gymnasium.Env):
         outcomes = [model.outcomes.bounded(reward), model.outcomes.end_chance(following[None])]
         return carry, following, torch.cat(outcomes, -1)[0]
 
+    def _flat_state(self, state: Any) -> Float[np.ndarray, " state"]:
+        signals = self.model.signals
+        space = self.observation_space if signals.interface else flat_vectors(len(signals.states))
+        try:
+            (flat,) = flatten_observations(space, state)
+            if not np.isfinite(flat).all():
+                raise ValueError("it is not finite")
+        except (ValueError, TypeError, LookupError) as error:
+            raise InputError(f"The state {state!r} does not fit the space {space}.") from error
+        return flat
+
     def _flat_action(self, action: Any) -> Float[np.ndarray, " action"]:
         space = self.action_space
         try:
@@ -124,6 +155,12 @@ class ModelEnv(gymnasium.Env):
     def _observation(self) -> Any:
         flat = np.hstack([self._flat, self.model.data.disturbances[self._row]])
         return _nearest(self.observation_space, flat)
+
+
+def _index(name: str, value: Any, size: int) -> int:
+    if not (isinstance(value, Integral) and 0 <= int(value) < size):
+        raise InputError(f"{name} must be a whole number from 0 to {size - 1}, not {value!r}.")
+    return int(value)
 
 
 def _box(rows: Float[np.ndarray, "row column"], margin: float) -> spaces.Box:

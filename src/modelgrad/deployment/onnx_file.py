@@ -35,8 +35,10 @@ class Graph(nn.Module):
         return (action,) if state is None else (action, following)
 
 
-def write_onnx(controller: Standalone, path: Path) -> None:
+def write_onnx(controller: Standalone, path: Path, overwrite: bool) -> None:
     import_extra("onnxscript", "onnx")
+    if not overwrite:
+        storage.check_ours(path, _is_export)
     guarded, space = controller.guarded, controller.guarded.layout.space
     shape = isinstance(space, spaces.Box) and space.shape
     # An example of one row would fix the size of the batch.
@@ -68,6 +70,11 @@ def write_onnx(controller: Standalone, path: Path) -> None:
     for key, value in described.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     storage.write_bytes(path, model.SerializeToString())
+
+
+def _is_export(path: Path) -> bool:
+    model = import_extra("onnx", "onnx").load(path, load_external_data=False)
+    return {"obs", "action", "dt"} <= {each.key for each in model.metadata_props}
 
 
 @contextmanager

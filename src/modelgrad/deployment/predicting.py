@@ -11,7 +11,7 @@ from gymnasium import spaces
 from jaxtyping import Float
 
 from modelgrad.compute.capture import Captured
-from modelgrad.compute.runtime import learning
+from modelgrad.compute.runtime import default_dtype, learning
 from modelgrad.deployment.guard import ABSURD, FAULT_AFTER, Guarded
 from modelgrad.envs.spaces import flatten_observations, is_batch
 from modelgrad.errors import InputError, SensorFault
@@ -31,7 +31,7 @@ class Call:
         self, method: Callable[..., Any], rows: int, sizes: list[int], eager: bool
     ) -> None:
         self._captured = Captured(lambda row: [torch.cat(method(*row.split(sizes, -1)), -1)])
-        with torch.inference_mode(False), learning(eager), torch.no_grad():
+        with learning(eager), torch.no_grad():
             self._packed = torch.zeros(rows, sum(sizes))
             # Recording rounds differently from replaying, so no caller gets the first result.
             self._captured(self._packed)
@@ -39,7 +39,10 @@ class Call:
         self.centred, self.state, self.extra = (t.numpy() for t in self._packed.split(sizes, -1))
 
     def run(self) -> Float[np.ndarray, "row result"]:
-        return self._captured(self._packed)[0].numpy().copy()
+        if torch.get_default_dtype() is torch.float32:
+            return self._captured(self._packed)[0].numpy().copy()
+        with default_dtype(torch.float32):  # for a call that is not replayed
+            return self.run()
 
 
 class Predictor:

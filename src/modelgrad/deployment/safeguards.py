@@ -67,13 +67,13 @@ class Safeguards:
 
 def check_settings(signals: Signals, settings: GuardSettings) -> None:
     """Refuse a mistake before the learning, and not after it."""
-    _safe(signals, settings.safe)
+    safe_action(signals, settings.safe)
     _overridden(np.zeros((2, len(signals.states + signals.disturbances))), signals, settings.valid)
 
 
 def for_network(data: Trajectories, settings: GuardSettings) -> Safeguards:
     valid = _overridden(_declared(data), data.signals, settings.valid)
-    return Safeguards(valid, _safe(data.signals, settings.safe))
+    return Safeguards(valid, safe_action(data.signals, settings.safe))
 
 
 def for_regulator(
@@ -102,9 +102,8 @@ def unasked_safe(signals: Signals, safe: np.ndarray, settings: Mapping[str, Any]
     return ""
 
 
-def _safe(signals: Signals, given: Any) -> Float[np.ndarray, " value"]:
-    columns = signals.columns("actions")
-    safe = np.array([np.clip(0.0, each.low, each.high) for each in columns])
+def safe_action(signals: Signals, given: Any) -> Float[np.ndarray, " value"]:
+    columns, safe = signals.columns("actions"), signals.off
     for label, index, value in options.entries("safe", given, signals.action_names):
         column, safe[index] = columns[index], options.finite(label, value)
         if not column.low <= value <= column.high or (column.whole and value % 1):

@@ -4,6 +4,7 @@ A flat observation or action holds a Box's numbers as they are, and one one-hot 
 discrete choice.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -67,13 +68,21 @@ def flat_vectors(size: int) -> spaces.Box:
 
 def column_names(space: Space, stem: str, size: int) -> tuple[str, ...]:
     """A name for each flat column: a Dict's keys where there are any, else the stem, numbered."""
-    if isinstance(space, spaces.Dict):
-        return tuple(
-            name
-            for key, part in space.items()
-            for name in column_names(part, f"{stem}_{key}_", spaces.flatdim(part))
-        )
+    names = tuple(_keyed(space, "")) if isinstance(space, spaces.Dict) else ()
+    # A key must not be taken for another column, or for an action.
+    if names and len(set(names)) == size and not any(re.fullmatch(r"a\d+|", n) for n in names):
+        return names
     return tuple(f"{stem}{index}" for index in range(size))
+
+
+def _keyed(space: Space, name: str) -> Iterator[str]:
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            yield from _keyed(part, f"{name}_{key}" if name else str(key))
+    elif (size := spaces.flatdim(space)) == 1:
+        yield name
+    else:
+        yield from (f"{name}_{index}" for index in range(size))
 
 
 def flatten_observations(space: Space, observations: Any) -> Float[np.ndarray, "batch state"]:
@@ -157,10 +166,11 @@ def space_to_json(space: Space) -> dict[str, Any]:
         low, high = action_bounds(space).astype(str).tolist()
         shape, dtype = list(space.shape), str(space.dtype)
         return {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}
-    if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, spaces.MultiDiscrete):
-        return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        kind = "Discrete" if isinstance(space, spaces.Discrete) else "MultiDiscrete"
+        start, dtype = space.start.tolist(), str(space.dtype)
+        return {"type": kind, "n": sizes.tolist(), "start": start, "dtype": dtype}
     return {"type": "MultiBinary", "shape": list(space.shape or ())}
 
 
@@ -178,10 +188,10 @@ def space_from_json(saved: Mapping[str, Any]) -> Space:
                 widest = np.nextafter(float(np.iinfo(dtype).max) + 1, 0)
                 low, high = np.minimum(low, widest), np.minimum(high, widest)
             return spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype.type)
-        case "Discrete":
-            return spaces.Discrete(saved["n"], start=saved["start"])
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(saved["n"], start=saved["start"])
+        case "Discrete" | "MultiDiscrete":
+            # An older Gymnasium's Discrete takes no dtype, and an older run has none.
+            typed = {} if saved.get("dtype", "int64") == "int64" else {"dtype": saved["dtype"]}
+            return getattr(spaces, saved["type"])(saved["n"], start=saved["start"], **typed)
         case "MultiBinary":
             shape = saved["shape"]
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
-import numba
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
+from modelgrad.compute.jit import cached_jit
 from modelgrad.identification.regression import Matrix
 from modelgrad.models.dynamics import BOUND
 from modelgrad.models.recurrent import SHARP, Recurrent
@@ -208,7 +208,7 @@ class Cell:
         return states
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
+@cached_jit(error_model="numpy", fastmath={"contract", "reassoc"})
 def _run(
     gain: Matrix,
     linear: Matrix,

@@ -1,5 +1,6 @@
 """Sections to one HTML file."""
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,7 +22,15 @@ _TEMPLATES = jinja2.Environment(
 def write_page(
     path: storage.PathLike, title: str, subtitle: str, sections: Sequence[Section]
 ) -> None:
-    page = _TEMPLATES.get_template("page.html.jinja").render(
-        title=title, subtitle=subtitle, sections=sections, drawing=drawing, number=number
-    )
+    page = _render("page", title=title, subtitle=subtitle, sections=sections)
     storage.write_text(path, page)
+
+
+def fragment(section: Section) -> str:
+    """One section with its style, to stand within another page. Its ids are its own."""
+    return _render("notebook", section=section, name=f"modelgrad-{uuid.uuid4().hex}")
+
+
+def _render(template: str, **content: object) -> str:
+    page = _TEMPLATES.get_template(f"{template}.html.jinja")
+    return page.render(**content, drawing=drawing, number=number)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from modelgrad.compute.runtime import learning
 from modelgrad.errors import InputError
 from modelgrad.results import ControlResult, Result, parts
 from modelgrad.runs.contents import begins, supersedes
@@ -10,6 +11,7 @@ from modelgrad.runs.folder import RunFolder
 from modelgrad.storage import PathLike
 
 
+@learning()
 def save(result: Result, path: PathLike, overwrite: bool = False) -> None:
     """Write a new run folder. `overwrite` replaces a run that is there, and no other file."""
     _, model = parts(result)
@@ -22,6 +24,7 @@ def save(result: Result, path: PathLike, overwrite: bool = False) -> None:
             folder.report(result)
 
 
+@learning()
 def update(path: PathLike, result: Result) -> Path | None:
     """Add a controller, or new metrics such as a test, to the run that it was made from.
 

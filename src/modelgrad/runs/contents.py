@@ -37,9 +37,11 @@ Module = TypeVar("Module", bound=nn.Module)
 def encode(result: Result) -> tuple[dict[str, Any], Arrays]:
     agent, model = parts(result)
     signals = result.data.signals
-    if signals.interface and not _is_json(signals.interface.kwargs):
+    if signals.interface and not _is_json(signals.interface.to_json()):
         # Such an environment cannot be made again, so it counts as one given as an object.
-        signals = replace(signals, interface=replace(signals.interface, id=None, kwargs={}))
+        signals = replace(
+            signals, interface=replace(signals.interface, id=None, kwargs={}, wrappers=())
+        )
     description = {"format": FORMAT, "signals": signals.to_json(), "notes": result.data.notes}
     groups = {"data": result.data.arrays(), "scaling": result.scaling.arrays(), **_learned(result)}
     if model:

@@ -118,7 +118,8 @@ class RunFolder:
         # For people and their tools. Loading takes the metrics from the checkpoint.
         records = [record for each in parts(result)[::-1] if each for record in each.metrics]
         lines = "".join(storage.to_json(record) + "\n" for record in records)
-        storage.write_text(self.path / "metrics.jsonl", lines)
+        with suppress(storage.InUse):
+            storage.write_text(self.path / "metrics.jsonl", lines)
 
     def report(self, result: Result) -> None:
         try:
@@ -126,7 +127,7 @@ class RunFolder:
 
             write_report(self.path / "report.html", evidence_of(result))
         except Exception as error:  # whatever it is, it must not cost the caller the result
-            warnings.warn(f"{self.path} is saved, but its report failed: {error!r}", stacklevel=4)
+            warnings.warn(f"{self.path} is saved, but its report failed: {error!r}", stacklevel=5)
 
     def set_aside(self, result: Result) -> Path:
         """Keep what the folder now holds as a run of its own, in a subfolder."""
@@ -152,6 +153,7 @@ class RunFolder:
             staged.commit(result)
             with suppress(OSError):  # as when another process was quicker
                 staged.path.rename(self.path)
+                storage.flush_folder(self.path.parent)
                 return True
             return False
         except InputError as error:
@@ -206,10 +208,9 @@ class RunFolder:
                 return result
             if begins(data := journal.data(), result.data):
                 return replace(result, data=data)
-        except (ValueError, IndexError, MemoryError):
-            pass
-        except OSError as error:
-            raise InputError(f"Cannot read {self.journal}: {error.strerror}.") from error
+        except (ValueError, IndexError, MemoryError) as error:
+            if isinstance(error.__cause__, OSError):
+                raise
         raise InputError(
             f"{self.journal} is damaged. Move it away to open the run at its last checkpoint, "
             f"which has {result.steps:,} steps."

@@ -1,5 +1,6 @@
 """A run folder while `train` writes to it: starting, going on from earlier, and checkpoints."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from modelgrad import storage
+from modelgrad.compute.runtime import learning
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.data.journal import Journal
 from modelgrad.data.scaling import Scale, Scaling
@@ -17,7 +19,7 @@ from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.deployment.safeguards import for_network
 from modelgrad.envs.interface import Environment
-from modelgrad.envs.spaces import flatten_actions, space_to_json
+from modelgrad.envs.spaces import flatten_actions
 from modelgrad.errors import InputError
 from modelgrad.results import ControlResult, Result
 from modelgrad.runs.folder import RunFolder
@@ -35,7 +37,7 @@ class LiveRun(RunFolder):
         # The saved agent, if `train` made it; and the last round's, if no checkpoint has it yet.
         self._resumed: ControlResult | None = None
         self._unsaved: ControlResult | None = None
-        self._checkpoints = Throttled(self._catch_up)
+        self._checkpoints = Throttled(self._try_to_catch_up)
         self._undo: Callable[[], None] | None = None
 
     def __exit__(self, *raised: object) -> None:
@@ -47,6 +49,7 @@ class LiveRun(RunFolder):
         finally:
             super().__exit__(*raised)
 
+    @learning()
     def recall(self, env: Environment, given: Mapping[str, Any]) -> dict[str, Any]:
         """Open the run to be resumed, if there is one. Its settings fill in those not given."""
         self._saved = saved = self.open() if self.holds_run else None
@@ -63,6 +66,7 @@ class LiveRun(RunFolder):
         names -= set() if isinstance(env, str) else {"env_kwargs"}
         return {name: earlier[name] for name in names & earlier.keys()} | dict(given)
 
+    @learning()
     def begin(
         self, signals: Signals, settings: TrainSettings, overwrite: bool
     ) -> tuple[Journal, ControlResult | None]:
@@ -84,10 +88,22 @@ class LiveRun(RunFolder):
         self._unsaved = agent
         self._checkpoints.offer()
 
+    @learning()
     def finish(self, agent: ControlResult) -> None:
-        self._catch_up()
+        if not self._try_to_catch_up():
+            warnings.warn(
+                f"{self.path} has every step, but not the last weights: another program holds "
+                f"{self.description.name} open. Close it, and save the agent there or resume.",
+                stacklevel=4,
+            )
         self.report(agent)
         agent.home = self.path.resolve()
+
+    def _try_to_catch_up(self) -> bool:
+        """A reader may cost a checkpoint, but not the run."""
+        with suppress(storage.InUse):
+            self._catch_up()
+        return self._unsaved is None
 
     def _catch_up(self) -> None:
         if self._unsaved:
@@ -114,15 +130,16 @@ class LiveRun(RunFolder):
         def started() -> None:
             if replacing:
                 self.commit(agent, anew=True)
-                journal.path = path.replace(self.journal)
+                journal.path = storage.move(path, self.journal)
             self._undo = None
 
         journal = _NewJournal(signals, path, started)
         return journal
 
     def _whole_journal(self, signals: Signals, data: Trajectories) -> Journal:
-        """The journal, written again if it lacks steps, as in a folder that `save` made."""
-        if (journal := Journal(signals, self.journal)).steps >= data.steps:
+        """The journal, written again if it is outdated, or lacks steps as after `save`."""
+        journal = Journal(signals, self.journal)
+        if journal.steps >= data.steps and not journal.outdated:
             return journal
         assert data.rewards is not None
         with storage.replacing(self.journal) as scratch:
@@ -141,9 +158,9 @@ class LiveRun(RunFolder):
         assert new
         if old is None:
             raise InputError(f"{self.path} was made from a log, so train cannot go on with it.")
-        for role in ("observation_space", "action_space"):
+        for role, part in (("observation_space", "states"), ("action_space", "actions")):
             before, now = getattr(old, role), getattr(new, role)
-            if space_to_json(before) != space_to_json(now):
+            if (before.shape, saved.columns(part)) != (now.shape, signals.columns(part)):
                 raise InputError(
                     f"{self.path} has the {role.replace('_', ' ')} {before}, and this environment "
                     f"has {now}. Resume with the same environment, or choose another folder."

@@ -3,17 +3,19 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from modelgrad.agent import Agent
-from modelgrad.compute.runtime import Random, choose_device, learning
+from modelgrad.compute.runtime import Random, choose_device, default_dtype, learning
 from modelgrad.controllers.methods import resolved
-from modelgrad.data.collecting import Collector
+from modelgrad.data.collector import Collector, VectorCollector, collector_for
 from modelgrad.data.journal import Journal
 from modelgrad.data.signals import Signals
-from modelgrad.deployment.safeguards import check_settings, for_network
+from modelgrad.deployment.safeguards import check_settings, for_network, safe_action
 from modelgrad.envs.interface import Environment, opened
 from modelgrad.errors import InputError, import_extra
 from modelgrad.models.selection import FEWEST_STEPS, default_width
@@ -71,7 +73,10 @@ def train(
         )
         agent = Agent.of(saved) if saved else None
         log = _tensorboard(tensorboard, stack) if tensorboard else lambda record: None
-        collector = Collector(envs, journal, settings.seed)
+        # The user's environment keeps the user's precision.
+        context = partial(default_dtype, torch.get_default_dtype())
+        safe = safe_action(signals, settings.safe)
+        collector = collector_for(envs, journal, settings.seed, safe, True, context=context)
         random = Random(settings.seed + journal.steps, device)
         with learning(settings.eager):
             rounds: Rounds = DIRECT.get(settings.method, ModelRounds)(
@@ -83,9 +88,12 @@ def train(
             while agent is None or _learned_steps(agent) < max(steps, journal.steps):
                 with learning(settings.eager):
                     record = _round(rounds, collector, max(steps - journal.steps, 0))
+                    latest = rounds.agent()
                 if agent is None:  # these steps were random, and later ones are judged against them
-                    record["lengths"] = (journal.data().lengths - 1).tolist()
-                agent = rounds.agent()
+                    lengths = journal.data().lengths - 1
+                    lengths[record.get("idle", [])] = 0
+                    record["lengths"] = lengths.tolist()
+                agent = latest
                 agent.metrics = metrics = [*metrics, record]
                 agent.safeguards = for_network(agent.data, settings)
                 if run:
@@ -108,6 +116,9 @@ def _round(rounds: Rounds, collector: Collector, steps_left: int) -> dict[str, A
     returns = [each.total_reward for each in episodes]
     if successes := [[places[e.number], e.success] for e in episodes if e.success is not None]:
         figures["successes"] = successes
+    if isinstance(collector, VectorCollector) and collector.idled:
+        figures["idle"] = [places[n] for n in collector.idled if places[n] >= 0]
+        collector.idled.clear()
     return figures | {
         "stage": "round",
         "steps": collector.journal.steps,

@@ -12,7 +12,7 @@ from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.shaping import Curiosity, nothing_found
 from modelgrad.controllers.world import World
-from modelgrad.data.collecting import Actor, Collector
+from modelgrad.data.collector import Actor, Collector
 from modelgrad.data.exploration import RandomActor
 from modelgrad.model import Model
 from modelgrad.models.fitting import Fitter
@@ -116,10 +116,14 @@ class ModelRounds:
                 world = World(fitter.model, fitter.replay, curiosity)
                 self._curious = ActorCritic(world, self.settings, self.random)
             policy = self._curious.learn(fitter, RECIPE.rounds.policy_updates)
-        actor = PolicyActor(policy, agent.scaling, 1, self.random.numpy, self.settings.exploration)
-        for episode in self.collector.running.values():
-            past = fitter.replay.window(agent.data.last_rows[-1:], policy.history, 0)
-            actor.take_over(episode.number, past.between(None, -1))
+        collector, noise = self.collector, (self.random.numpy, self.settings.exploration)
+        actor = PolicyActor(policy, agent.scaling, collector.size, *noise)
+        places = collector.journal.places()
+        for episode in collector.running.values():
+            if episode.rewards and episode.ticket is not None:
+                last = agent.data.last_rows[[places[episode.number]]]
+                past = fitter.replay.window(last, policy.history, 0)
+                actor.take_over(episode.ticket, past.between(None, -1))
         return actor
 
     def _reconsider_kind(self, updates: int) -> None:

@@ -15,7 +15,7 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers import cem, reinforce
 from modelgrad.controllers.acting import PolicyActor
 from modelgrad.controllers.methods import new_policy
-from modelgrad.data.collecting import Actor, Collector
+from modelgrad.data.collector import Actor, Collector
 from modelgrad.data.exploration import RandomActor
 from modelgrad.data.scaling import Scaling
 from modelgrad.recipe import RECIPE
@@ -61,7 +61,9 @@ class DirectRounds:
         """The return in each of the actor's rows, or None if the steps ran out first."""
         before = len(self.collector.finished)
         self.collector.run(actor, steps_left, episodes, RECIPE.rounds.longest_episode)
-        finished = sorted(self.collector.finished[before:], key=lambda each: each.number % episodes)
+        finished = sorted(
+            self.collector.finished[before:], key=lambda each: (each.ticket or 0) % episodes
+        )
         returns = torch.tensor([episode.total_reward for episode in finished])
         return returns if len(finished) == episodes else None
 
@@ -92,7 +94,7 @@ class ReinforceRounds(DirectRounds):
 
     def _improve(self, scaling: Scaling, steps_left: int) -> None:
         actor = PolicyActor(self.policy, scaling, RECIPE.search.group, self.random.numpy)
-        seen: dict[int, list[np.ndarray]] = {}
+        seen: dict[int | None, list[np.ndarray]] = {}
 
         def act(
             states: Float[np.ndarray, "env state"], episodes: Int[np.ndarray, " env"]
@@ -105,7 +107,7 @@ class ReinforceRounds(DirectRounds):
         if self._play(act, RECIPE.search.group, steps_left) is None:
             return
         played = self.collector.finished[-RECIPE.search.group :]
-        inputs = pad_sequence([torch.from_numpy(np.array(seen[each.number])) for each in played])
+        inputs = pad_sequence([torch.from_numpy(np.array(seen[each.ticket])) for each in played])
         rewards = pad_sequence([torch.tensor(each.rewards) for each in played])
         taken = pad_sequence([torch.ones(len(each.rewards)) for each in played])
         states, noise = inputs.split([actor.states.shape[1], actor.noise.shape[1]], -1)

@@ -12,6 +12,8 @@ import numba
 import numpy as np
 from jaxtyping import Int
 
+from modelgrad.compute.jit import cached_jit
+from modelgrad.compute.replay import simd
 from modelgrad.compute.replay.simd import LANES, SPAN, fetch_and_add, floats_at, matrix_tile
 
 # A map works through this many numbers at a time, so one short buffer can stand for any scalar.
@@ -23,7 +25,7 @@ LOG2_E, LN_2, EXP_LIMIT = map(np.float32, (1 / math.log(2), math.log(2), 87))
 # The Taylor series of (exp(x) - 1) / x, highest power first.
 EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(7, 0, -1))
 
-compiled: Any = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+compiled: Any = cached_jit(simd, nogil=True, error_model="numpy", fastmath={"contract"})
 helper: Any = numba.njit(error_model="numpy", fastmath={"contract"})
 inlined: Any = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
 _wide_tile, _narrow_tile = matrix_tile(4, SPAN), matrix_tile(8, 1)

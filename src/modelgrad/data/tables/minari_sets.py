@@ -1,5 +1,6 @@
 """Minari data sets as trajectories."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from modelgrad.data.signals import Signals
 from modelgrad.data.tables.limits import check_shape
 from modelgrad.data.trajectories import Trajectories
-from modelgrad.envs.interface import Interface
+from modelgrad.envs.interface import WRAPPERS, Interface
 from modelgrad.envs.spaces import check_spaces, flatten_actions, flatten_observations
 from modelgrad.errors import InputError, import_extra
 
@@ -28,10 +29,7 @@ def read_minari(source: Any) -> Trajectories:
     name = f"The Minari data set {dataset.id!r}"
     observed, acted = dataset.observation_space, dataset.action_space
     check_spaces(observed, acted)
-    spec = dataset.env_spec
-    # "module:Name-v0" would import a module of the data set's choosing when it is made.
-    made_by = (spec.id, spec.kwargs) if spec and ":" not in spec.id else ()
-    signals = Signals.of(Interface(observed, acted, *made_by))
+    signals = Signals.of(_interface(dataset))
     check_shape(name, dataset.total_steps, len(signals.states) + len(signals.actions))
     parts = []
     for episode in dataset.iterate_episodes():
@@ -52,6 +50,19 @@ def read_minari(source: Any) -> Trajectories:
     if not parts:
         raise InputError(f"{name} has no episodes.")
     return Trajectories.join(parts)
+
+
+def _interface(dataset: Any) -> Interface:
+    """It names the environment only if that can be made as it was, and with no foreign import."""
+    bare = Interface(dataset.observation_space, dataset.action_space, dataset=dataset.id)
+    if (spec := dataset.env_spec) is None or ":" in spec.id:
+        return bare
+    wrappers = tuple((each.entry_point, each.kwargs) for each in spec.additional_wrappers)
+    if not all(WRAPPERS.fullmatch(name) and kwargs is not None for name, kwargs in wrappers):
+        return bare
+    # To `make`, -1 means no time limit.
+    kwargs = {**spec.kwargs, "max_episode_steps": spec.max_episode_steps or -1}
+    return replace(bare, id=spec.id, kwargs=kwargs, wrappers=wrappers)
 
 
 def _load(name: str) -> Any:

@@ -10,18 +10,22 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from modelgrad.data.tables.columns import DESCRIPTION, guard_formula
-from modelgrad.data.tables.description import describe, own_column, signal_names
+from modelgrad.data.tables.columns import DESCRIPTION, Request, guard_formula
+from modelgrad.data.tables.description import describe, described, own_column, signal_names
+from modelgrad.data.tables.formats import open_table
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError, import_extra
-from modelgrad.storage import PathLike, replacing
+from modelgrad.storage import PathLike, check_ours, replacing
 
 EXCEL_ROWS = 1_048_576
 EXCEL_CHARACTERS = 32_767
 
 
-def write(data: Trajectories, path: PathLike) -> None:
-    """Write a plain table from which `read(path)` gives the same trajectories again."""
+def write(data: Trajectories, path: PathLike, overwrite: bool = False) -> None:
+    """Write a plain table from which `read(path)` gives the same trajectories again.
+
+    Without `overwrite`, it replaces only a table that it wrote.
+    """
     signals, names = data.signals, signal_names(data.signals)
     if DESCRIPTION in map(str.casefold, names):
         raise InputError(f"A written table keeps the name {DESCRIPTION!r} for itself.")
@@ -38,18 +42,31 @@ def write(data: Trajectories, path: PathLike) -> None:
         own_column("terminated", signals): terminated,
         DESCRIPTION: description,
     }
-    write_table(columns, path)
+    write_table(columns, path, overwrite)
 
 
-def write_table(columns: Mapping[str, ArrayLike], path: PathLike) -> None:
-    """Write columns of one length, whole or not at all, in the format that the ending names."""
+def write_table(columns: Mapping[str, ArrayLike], path: PathLike, overwrite: bool = False) -> None:
+    """Write columns of one length, whole or not at all, in the format that the ending names.
+
+    Without `overwrite`, it replaces only a table with the same columns.
+    """
     writer = WRITERS[check_ending(path)]
     arrays = {str(name): np.asarray(column) for name, column in columns.items()}
     shapes = {name: array.shape for name, array in arrays.items()}
     if len(set(shapes.values())) != 1 or any(len(shape) != 1 for shape in shapes.values()):
         raise InputError(f"A table takes columns of one length, not of the shapes {shapes}.")
+    if not overwrite:
+        check_ours(Path(path), partial(_is_like, list(arrays)))
     with replacing(path) as scratch:
         writer(pd.DataFrame(arrays), scratch)
+
+
+def _is_like(names: list[str], path: Path) -> bool:
+    request = Request.of(states=None if DESCRIPTION in names else names)
+    table = open_table(path, request)
+    if DESCRIPTION in names:
+        return bool(described(table))
+    return table.header.names in (names, [*names, "index"])  # a Parquet file is read with its index
 
 
 def check_ending(path: PathLike) -> str:
