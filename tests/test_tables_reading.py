@@ -2,7 +2,9 @@
 
 import json
 import math
+import struct
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -89,6 +91,99 @@ def test_a_file_with_no_header_keeps_its_first_row(saved, form):
 @pytest.mark.parametrize("name", ["T (°C)", "x (µm/s²)", "Füllhöhe", "ângulo"])
 def test_encodings(saved, encoding, name):
     assert_clean(read(saved(CLEAN.replace("y", name), encoding), states=name, actions="u"))
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("Температура", "cp1251"), ("Уровень", "koi8_r"), ("温度", "cp932"), ("温度", "gbk")],
+)
+def test_code_pages(saved, name, encoding):
+    assert_clean(read(saved(CLEAN.replace("y", name), encoding), states=name, actions="u"))
+
+
+def test_utf_8_is_taken_however_odd_its_text(saved):
+    text = CLEAN.replace("y", "T (°C)").replace("\n", ",🔥⚙🙂\n")
+    assert_clean(read(saved(text), states="T (°C)", actions="u"))
+
+
+def test_row_names_and_a_header_of_digits(saved):
+    named = '"y","u"\n' + "".join(f'"{k + 1}",{Y[k]},{U[k]}\n' for k in range(3))
+    for text in (named, named.replace(",", " ")):
+        assert_clean(read(saved(text), states="y", actions="u"))
+    assert_clean(read(saved("x-axis,2,4\nsecond,Volt,Volt\n" + BODY), states="2", actions="4"))
+
+
+def test_matlab_structs_and_version_7_3(tmp_path):
+    channels = np.array([(Y,), (U,)], [("data", object)])
+    scipy.io.savemat(tmp_path / "a.mat", {"run": {"out": {"y": Y}, "channels": channels}})
+    assert_clean(read(tmp_path / "a.mat", states="run.out.y", actions="run.channels[1].data"))
+    with h5py.File(tmp_path / "b.mat", "w", userblock_size=512) as file:
+        file["run/y"], file["u"] = [Y], [U]
+    with (tmp_path / "b.mat").open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+    assert_clean(read(tmp_path / "b.mat", states="run.y", actions="u"))
+
+
+def test_a_matlab_object_beside_the_vectors(tmp_path):
+    def element(kind, content):
+        return struct.pack("<II", kind, len(content)) + content + bytes(-len(content) % 8)
+
+    def matrix(kind, *parts):
+        return element(14, element(6, struct.pack("<II", kind, 0)) + b"".join(parts))
+
+    ids = matrix(13, element(5, struct.pack("<ii", 1, 1)), element(1, b""), element(6, bytes(4)))
+    scipy.io.savemat(tmp_path / "a.mat", {"y": Y, "u": U})
+    with (tmp_path / "a.mat").open("ab") as file:
+        file.write(matrix(17, *(element(1, name) for name in (b"out", b"MCOS", b"table")), ids))
+    assert_clean(read(tmp_path / "a.mat", states="y", actions="u"))
+
+
+MODES = pd.DataFrame(
+    {
+        "y": [0, 1, "stopped", 3, 4, 5],
+        "u": 1,
+        "mode": [1, None, 0, 1, 1, 1],
+        "Loop state": ["auto", "auto", "off", "auto", "auto", "hand"],
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("keep", "rows", "lengths"),
+    [
+        ("mode == 1", [0, 1, 3, 4, 5], [2, 3]),
+        ("mode", [0, 1, 3, 4, 5], [2, 3]),
+        ("`loop state` == 'auto'", [0, 1, 3, 4], [2, 2]),
+        ("(`Loop state` not in ['off', 'hand']) and -1 < index <= 1", [0, 1], [2]),
+        ("not index < 4 or mode > 1", [4, 5], [2]),
+    ],
+)
+def test_keep_chooses_rows_and_no_episode_spans_the_others(keep, rows, lengths):
+    for time in (None, "index"):
+        data = read(MODES, states="y", actions="u", time=time, keep=keep)
+        assert data.states.ravel().tolist() == data.row_numbers.tolist() == rows
+        assert data.lengths.tolist() == lengths
+
+
+def test_keep_takes_one_of_several_devices_that_share_a_file():
+    frame = pd.DataFrame({"t": np.arange(8) // 2, "id": [1, 2] * 4, "y": range(8), "u": 0})
+    data = read(frame, states="y", actions="u", time="t", keep="id == 2")
+    assert (data.states.ravel().tolist(), data.lengths.tolist()) == ([1, 3, 5, 7], [4])
+
+
+@pytest.mark.parametrize(
+    ("keep", "message"),
+    [
+        ("mod == 1", "Did you mean 'mode'"),
+        ("mode = 1", "is not a condition"),
+        ("mode.abs() == 1", "is not a condition"),
+        ("1 == 1", "is not a condition"),
+        ("mode == 7", "Kept the 0 of 6 rows"),
+    ],
+)
+def test_a_bad_keep(keep, message):
+    with pytest.raises(InputError, match=message):
+        read(MODES, states="y", actions="u", keep=keep)
 
 
 def test_other_formats(tmp_path):
@@ -178,6 +273,12 @@ def test_the_saved_arguments_read_another_log_on_the_same_grid():
         ("y u t\n1 2 0\n  2 1\n1 2 2\n", {}, "row 3: there are fewer cells"),
         ("y,u\n1,\n2,\n", {}, "column 'u' has no values"),
         ("y,u\n20 C,5%\n21 C,6%\n", {}, "row 2, column 'y': '20 C' is not a number"),
+        ("y;u\n1.000;1\n2.500;2\n", {}, "row 2, column 'y': '1.000' is ambiguous"),
+        ("t y u\n[ 0 1 2;\n  1 1 2;\n  2 1 2]\n", {}, "inside brackets.*DataFrame"),
+        ('"y,u"\n"1,2"\n"3,4"\n', {}, "each row is one quoted cell.*DataFrame"),
+        ("y=1 u=2\ny=3 u=4\n", {}, "name=value pairs.*DataFrame"),
+        ("10:00:01 -> y:1,u:2\n" * 3, {}, "name:value pairs.*DataFrame"),
+        ("TDSm\x0e\0\0\0\x01\x02", {}, "not text.*DataFrame"),
         ("y,u\n", {}, "too few rows"),
         ("y,u\n1,2\n", {}, "too few rows"),
         ("", {}, "no rows of numbers"),
@@ -196,6 +297,7 @@ def test_bad_input_names_its_cause(saved, text, options, message):
 
 def test_another_column_settles_what_a_comma_means(saved):
     assert read(saved("y;u\n1,234;0,5\n2,500;2\n"), states="y", actions="u").states[0] == 1.234
+    assert read(saved("y;u\n990;0\n1.000;2\n"), states="y", actions="u").states[1] == 1000
     assert read(saved("y;u\n1,234;0.5\n2,500;2\n"), states="y", actions="u").states[0] == 1234
 
 

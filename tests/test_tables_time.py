@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from modelgrad.data.tables.reading import read
 from modelgrad.errors import InputError
 
-NAN = math.nan
+NAN, ROWS = math.nan, np.arange(40)
+NEW_YEAR = pd.date_range("2023-12-31 20:00", periods=len(ROWS), freq="15min")
 
 
 def log(t=None, y=None, u=None, **options):
@@ -87,7 +88,7 @@ def test_a_column_that_is_logged_less_often():
     y = np.where(t % 10, NAN, t)
     with pytest.raises(InputError, match="its period as dt"):
         log(t, y)
-    assert log(t, y, dt=10).states.ravel().tolist() == [0, 10, 20, 30]
+    assert_allclose(log(t, y, dt=10).states.ravel(), [0, 10, 20, 30], atol=1e-9)
 
 
 def test_resampling():
@@ -128,6 +129,9 @@ def test_time_may_start_again_only_with_an_episode():
         (["0 days 00:00:01", "0 days 00:00:03", "0 days 00:00:05"], 2),
         ([f"2024-01-01 10:0{minute}:00 UTC" for minute in range(3)], 60),
         (["59:58.0", "59:59.0", "00:00.0"], 1),
+        (["23:00:00", "24:00:00", "25:00:00"], 3600),
+        (["23:00:00", "1 day, 0:00:00", "1 day, 1:00:00"], 3600),
+        (["03/17 23:00:00", "03/17 24:00:00", "03/18 01:00:00"], 3600),
         (["11:00 AM", "12:00 PM", "1:00 PM"], 3600),
         (["11/01/2024", "12/01/2024", "13/01/2024"], 86400),
         (["1/11/24", "1/12/24", "1/13/24"], 86400),
@@ -150,6 +154,7 @@ def test_dates_and_clocks(stamps, dt):
         (["2024-01-01", "2024-01-02", "soon"], "row 2, column 't': 'soon' is neither"),
         (["10:00:00", "10:00:01", "soon"], "row 2, column 't': 'soon' is neither"),
         (["a", "b", "c"], "row 0, column 't': 'a' is neither"),
+        (["08:00", "08:01", "08:02"], "hours and minutes, or minutes and seconds"),
         ([5, 5, 5], "too few rows"),
     ],
 )
@@ -165,9 +170,185 @@ def test_dates_in_aligned_columns(tmp_path):
     assert (data.signals.dt, data.states.ravel().tolist()) == (1, [0.5, 1.5, 2.5])
 
 
-def test_a_time_that_looks_like_another_unit_is_pointed_out():
-    assert "time_unit='d'" in log(45_000 + np.arange(3) / 24).notes[0]
-    assert log(45_000 + np.arange(3) / 24, time_unit="d").signals.dt == 3600
+@pytest.mark.parametrize(
+    ("name", "t", "dt"),
+    [
+        *((name, 20 * ROWS, 0.02) for name in ("millis", "Time (ms)", "t_msec", "tempo_ms")),
+        *((name, 20 * ROWS, 2e-5) for name in ("Time [µs]", "TimeUS", "micros")),
+        ("elapsed_min", ROWS / 2, 30),
+        ("Time (hours)", ROWS / 4, 900),
+        ("Time (sec)", 1.7e12 + ROWS, 1),
+        ("items", ROWS, 1),
+        ("t", 1_700_000_000_000 + 50 * ROWS, 0.05),
+        ("t", 1_700_000_000 * 10**9 + 10**8 * ROWS, 0.1),
+        ("t", 45_000 + ROWS / 96, 900),
+        ("t", (45_000 + ROWS / 1440).round(5), 60),
+        ("Date", 45_000 + ROWS, 86_400),
+        ("t", 739_000 + ROWS / 24, 3600),
+        ("t", 45_000 + ROWS / 10, 0.1),
+        ("t", NEW_YEAR.strftime("%Y%m%d%H%M%S").astype(int), 900),
+        ("t", NEW_YEAR.strftime("%Y%m%d%H%M").astype(int), 900),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_name_or_the_size_of_a_time_says_its_unit(name, t, dt):
+    data = read(pd.DataFrame({name: t, "y": ROWS, "u": 0}), states="y", actions="u", time=name)
+    assert data.signals.dt == pytest.approx(dt, rel=1e-3)
+    assert_allclose(data.states.ravel(), ROWS)
+
+
+def test_time_unit_wins_and_settles_a_doubt():
+    assert log(45_000 + ROWS / 24, time_unit="s").signals.dt == pytest.approx(1 / 24)
+    assert log(["08:00", "08:01", "08:02"], time_unit="min").signals.dt == 60
+    assert log(["08:00", "08:01", "08:02"], time_unit="s").signals.dt == 1
+    with pytest.raises(InputError, match="may count seconds, or days"):
+        log(45_000 + ROWS / 30)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%d.%m.%Y %H:%M",
+        "%m/%d/%Y %I:%M:%S %p",
+        "%Y/%m/%d %H:%M:%S.%f",
+        "%Y.%m.%d, %H:%M:%S",
+        "%H:%M:%S %d/%m/%Y",
+        "%m/%d  %H:%M:%S",
+        "%b %d %H:%M:%S",
+        "%a %b %d %H:%M:%S %Y",
+        "%a %b %d %H:%M:%S CET %Y",
+        "%Y-%m-%d %H:%M:%S PST",
+        "%Y-%m-%d %H:%M:%S Europe/Berlin",
+        "%d/%b/%Y %H:%M:%S +0100",
+        "%H:%M",
+    ],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_spelled_dates_through_the_new_year_in_either_order(form, order):
+    data = log(NEW_YEAR.strftime(form)[::order], y=ROWS[::order])
+    assert (data.signals.dt, data.states.ravel().tolist()) == (900, ROWS.tolist())
+
+
+def test_time_format():
+    assert log(["01/02/2024", "02/02/2024"], time_format="%d/%m/%Y").signals.dt == 86_400
+    assert log(NEW_YEAR.strftime("%Hh%M"), time_format="%Hh%M").lengths.tolist() == [len(ROWS)]
+    with pytest.raises(InputError, match=r"row 0, column 't': '1\.5' does not fit"):
+        log(["1.5", "2.5"], time_format="%H:%M")
+
+
+@pytest.mark.parametrize("ending", [".csv", ".xlsx"])
+def test_two_columns_of_time_and_durations_past_a_day(tmp_path, ending):
+    frame = pd.DataFrame({"Date": NEW_YEAR.date, "Time": NEW_YEAR.time, "y": ROWS, "u": 0})
+    path, spent = tmp_path / f"a{ending}", pd.to_timedelta(ROWS, "h")
+    if ending == ".csv":
+        frame.assign(spent=spent).to_csv(path)
+    else:
+        with pd.ExcelWriter(path) as book:
+            frame.assign(spent=ROWS / 24).to_excel(book)
+            for cell in book.sheets["Sheet1"]["F"]:
+                cell.number_format = "h:mm:ss"
+    data = read(path, states="y", actions="u", time=["Date", "Time"])
+    assert (data.signals.dt, data.lengths.tolist()) == (900, [len(ROWS)])
+    assert read(path, **data.signals.reading).signals == data.signals
+    data = read(path, states="y", actions="u", time="spent")
+    assert (data.signals.dt, data.lengths.tolist()) == (3600, [len(ROWS)])
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d %H:%M", "%d.%m.%Y %H:%M %Z"])
+@pytest.mark.parametrize(("minutes", "order"), [(15, 1), (15, -1), (60, 1)])
+def test_the_hour_that_repeats_in_autumn(form, minutes, order):
+    t = pd.date_range("2024-10-27", periods=len(ROWS), freq=f"{minutes}min", tz="Europe/Berlin")
+    data = log(t.strftime(form)[::order], y=ROWS[::order])
+    assert (data.signals.dt, data.states.ravel().tolist()) == (60 * minutes, ROWS.tolist())
+
+
+def arrivals(rows, share):
+    """Rows are taken 0.1 s apart, and stamped when a share of them lets the queue through."""
+    moments = np.flatnonzero(np.r_[np.random.default_rng(0).random(rows - 1) < share, True])
+    return 0.1 * moments[np.searchsorted(moments, np.arange(rows))] + 2e-4 * np.arange(rows)
+
+
+@pytest.mark.parametrize(
+    ("t", "dt"),
+    [
+        ((0.01 * np.arange(20_000)).astype(np.float16).astype(float), 0.01),
+        ((0.01 * np.arange(1500)).astype(np.float16).astype(float), 0.01),
+        ([float(f"{each:.2e}") for each in 2.5e-5 * np.arange(-2000, 8000)], 2.5e-5),
+        ((0.7 * np.arange(1000)).round(), 0.7),
+        ((1.3 * np.arange(1000)).round(), 1.3),
+        (np.floor(0.98 * np.arange(1000)), 0.98),
+        (np.maximum.accumulate(np.arange(999) + np.random.default_rng(0).exponential(3, 999)), 1),
+        (np.arange(5000) // 500, 0.002),
+        (arrivals(3000, 0.3), 0.1002),
+        (arrivals(3000, 0.05), 0.1002),
+        (arrivals(3000, 0.8), 0.1002),
+    ],
+    ids=lambda value: str(value)[:9],
+)
+def test_rows_with_rounded_or_late_stamps_are_even_samples(t, dt):
+    data = log(t)
+    assert data.signals.dt == pytest.approx(dt, rel=0.012)
+    assert_array_equal(data.states.ravel(), np.arange(len(t)))
+    assert len(data.lengths) == 1
+
+
+def test_a_real_gap_among_poor_stamps_is_still_one():
+    data = log(np.r_[np.arange(300), 900 + np.arange(300)] // 10)
+    assert (data.signals.dt, data.lengths.tolist()) == (0.1, [300, 300])
+
+
+def test_runs_far_apart_and_rows_logged_twice_are_no_bursts():
+    t = (0.01 * np.arange(200) + 600 * np.arange(20)[:, None]).ravel()
+    runs = log(t, y=np.arange(4000) % 2)
+    assert (runs.signals.dt, len(runs.lengths)) == (0.01, 20)
+    twice = log(ROWS.repeat(2), y=ROWS.repeat(2))
+    assert (twice.signals.dt, twice.states.ravel().tolist()) == (1, ROWS.tolist())
+
+
+def test_bursts_at_no_steady_rate_are_refused():
+    with pytest.raises(InputError, match="sample time cannot be told"):
+        log(np.r_[np.arange(500) // 5, 100 + np.arange(2000) // 20])
+
+
+def test_a_longer_step_averages_hum_away():
+    t = np.arange(2001) / 1000
+    data = log(t, y=3 * t + np.sin(2 * np.pi * 50 * t + 1), dt=0.1)
+    assert_allclose(data.states.ravel(), 0.3 * np.arange(21), atol=1e-9)
+
+
+@pytest.mark.parametrize("last", ["2024-01-01 10:0", "20", "2024-01-01 10:03:00,"])
+def test_a_cut_last_line_is_left_out(tmp_path, last):
+    rows = "".join(f"2024-01-01 10:0{k}:00,{k},5\n" for k in range(3))
+    (tmp_path / "a.csv").write_text(f"t,y,u\n{rows}{last}")
+    data = read(tmp_path / "a.csv", states="y", actions="u", time="t")
+    assert (data.signals.dt, data.states.ravel().tolist()) == (60, [0, 1, 2])
+
+
+def test_files_with_their_own_columns_and_rates_are_joined():
+    slow, fast = np.arange(10.0), np.arange(-8, 48) / 4
+    frames = [
+        pd.DataFrame({"t": fast, "u": fast // 2}),
+        pd.DataFrame({"t": slow, "y": 3 * slow}),
+        pd.DataFrame({"t": [-5, 5, 15], "d": [0, 10, 20]}),
+    ]
+    data = read(frames, states="y", actions="u", disturbances="d", time="t")
+    assert data.signals.dt == 1
+    assert_allclose(data.columns, np.c_[3 * slow, slow // 2, slow + 5])
+    with pytest.raises(InputError, match="no stretch of time in common"):
+        read([frames[0].assign(t=fast + 99), frames[1]], states="y", actions="u", time="t")
+
+
+@pytest.mark.parametrize("sort_by", ["tag", "t"])
+def test_a_long_table_of_values_logged_when_they_change(sort_by):
+    wide = pd.DataFrame(
+        {"t": NEW_YEAR, "y": np.r_[:15, [15] * 10, 16:31], "u": ROWS // 12, "mode": ROWS // 30}
+    )
+    long = wide.melt("t", var_name="tag").assign(quality="Good")
+    long = long[long.value.diff() != 0].sort_values(sort_by, kind="stable")
+    data = read(long, states="y", actions="u", time="t")
+    assert (data.signals.dt, data.columns.tolist()) == (900, wide[["y", "u"]].values.tolist())
+    kept = read(long, states="y", actions="u", time="t", keep="mode == 0")
+    assert_array_equal(kept.columns, data.columns[:30])
 
 
 def test_short_holes_are_filled():

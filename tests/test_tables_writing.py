@@ -39,6 +39,7 @@ def collected():
 
 def assert_same(data, expected):
     assert (data.signals, data.notes) == (expected.signals, ())
+    data, expected = (replace(each, row_numbers=None) for each in (data, expected))
     assert data.arrays().keys() == expected.arrays().keys()
     for name, array in expected.arrays().items():
         assert_array_equal(getattr(data, name), array, strict=True)

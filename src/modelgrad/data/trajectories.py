@@ -31,6 +31,9 @@ class Trajectories:
     notes: tuple[str, ...] = ()
     # Where each row of a log stands in its file.
     row_numbers: Int[np.ndarray, " row"] | None = None
+    # The rows that screening bridged or left out: their columns as logged, and their numbers.
+    rejected: Float[np.ndarray, "rejected column"] | None = None
+    rejected_rows: Int[np.ndarray, " rejected"] | None = None
 
     def __repr__(self) -> str:
         return (
@@ -81,9 +84,12 @@ class Trajectories:
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """The episodes of all the parts, in order."""
+        held = [part.arrays() for part in parts]
         arrays = {
-            name: np.concatenate([getattr(part, name) for part in parts])
-            for name in parts[0].arrays()
+            name: np.concatenate([each[name] for each in held])
+            if all(name in each for each in held)
+            else None
+            for name in held[0]
         }
         notes = tuple(note for part in parts for note in part.notes)
         return replace(parts[0], notes=notes, **arrays)  # type: ignore[arg-type]

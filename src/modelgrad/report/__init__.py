@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from modelgrad.analysis.evidence import Evidence
 from modelgrad.compute.runtime import learning
-from modelgrad.report import gains, overview, paths, predictions, responses, returns
+from modelgrad.report import gains, log, overview, paths, predictions, responses, returns
 from modelgrad.report.content import Section
 from modelgrad.report.page import write_page
 from modelgrad.storage import PathLike
@@ -14,6 +14,7 @@ SECTIONS: list[Callable[[Evidence], Section | None]] = [
     overview.verdict,
     overview.model_verdict,
     overview.notes,
+    log.whole_log,
     responses.responses,
     responses.stability,
     returns.returns,

@@ -1,125 +1,156 @@
-"""A time column to seconds: numbers, dates, or times of day."""
+"""A time column to seconds: numbers in some unit, dates, times of day or durations."""
 
 import re
+from datetime import UTC, datetime
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from dateutil import parser
 
 from modelgrad.data.tables.numerals import SPELLING, numbers, texts
 from modelgrad.data.tables.table import Table
+from modelgrad.errors import InputError
 
-DAY = 86_400.0
-TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": DAY}
-STAMP = re.compile(
-    r"^(?P<date>[^:]*?)(?:(?:^|[ ,T_]+)(?P<first>\d+):(?P<second>\d\d(?:[.,]\d+)?)"
-    r"(?::(?P<third>\d\d(?:[.,]\d+)?))? ?(?P<half>[AaPp][Mm])?)?$"
+HOUR, DAY = 3600.0, 86_400.0
+TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": HOUR, "d": DAY}
+UNIT_WORDS = r"(ns|nano) ([uµμ]s|micro) (ms|milli) (s|ss) (min|minute|hh) (h|hr|hour) (d|day)"
+# The years 2000 to 2045 in seconds since 1970, and in the days of a spreadsheet and of MATLAB.
+EPOCH, SERIAL_DAYS = (9.4e8, 2.4e9), ((36_526, 53_000), (730_486, 747_000))
+CLOCK_STEPS = np.outer([0.1, 0.2, 0.5, 1, 2, 3, 4, 5, 10, 15, 20, 30], [1, 60, HOUR])
+# A clock within a date, and a zone's name, which is dropped. Its offset is kept.
+STAMP = (
+    r"^\[?(?P<before>.*?)[T_]?(?P<first>\d+):(?P<second>\d\d?(?:[.,]\d+)?)"
+    r"(?::(?P<third>\d\d?(?:[.,]\d+)?))? ?(?P<half>[AaPp][Mm]\b)?(?P<after>.*?)\]?$"
 )
-NUMERIC_DATE = re.compile(r"(\d\d?)([./\-])(\d\d?)[./\-](\d{4}|\d\d)")
-# How a spreadsheet numbers the days of 2000 and of 2040.
-SERIAL_DAYS = (36_526, 51_136)
-NOT_A_TIME = "is neither a number nor a date or time."
+ZONE = r"[(\[].*|[A-Z]\w+/\w+|\b(?!OCT|SAT)(?:[A-Z]{0,4}[TZ]|UTC|MSK)\b"
+# For dates with no year, a leap year. A spreadsheet's durations count from the last day of 1899.
+NO_YEAR, NO_DATE = datetime(1904, 1, 1, tzinfo=UTC), "1899-12-31"
+NOT_A_TIME = "is neither a number nor a date or time. Give time_format if it is one."
 
 
-def seconds(table: Table, position: int, unit: str) -> Float[np.ndarray, " row"]:
-    """Seconds since the first stamp, with NaN where a stamp is missing."""
-    cells = table.columns[position]
-    if cells.dtype.kind in "mM":
-        return _elapsed(cells).to_numpy(np.float64, na_value=np.nan)
-    first = texts(cells.dropna().head(10))
-    if cells.dtype.kind in "iuf" or first.str.fullmatch("|".join(SPELLING.values())).any():
-        return _from_numbers(table, position, unit)
-    stamps = texts(cells).str.removesuffix(" UTC")
-    moments: pd.Series = pd.to_datetime(stamps, format="ISO8601", utc=True, errors="coerce")
-    if first.str.match(r"\d+ days? ").any():  # durations, as pandas writes them
-        moments = pd.to_timedelta(stamps, errors="coerce")
-    if moments.notna().mean() > 0.5:
-        _require(table, position, stamps, moments)
-        elapsed = _elapsed(moments)
-    else:
-        elapsed = _from_local_spelling(table, position, stamps, unit)
-    return elapsed.reindex(cells.index).to_numpy(np.float64)
+def seconds(table: Table, at: list[int], unit: str | None, form: str | None) -> pd.Series:
+    """Seconds since the earliest stamp, for the rows that have one. Several columns are joined."""
+    cells, name = table.columns[at[0]].dropna(), table.header.names[at[0]]
+    is_number = texts(cells.head(10)).str.fullmatch("|".join(SPELLING.values())).any()
+    if is_number and not (form or at[1:]):
+        return _from_numbers(table, at[0], unit or _named_unit(name))
+    if cells.dtype.kind in "mM" and not at[1:]:
+        return _without_clock_change(table, _elapsed(cells))
+    stamps, *clocks = (texts(table.columns[each].convert_dtypes()) for each in at)
+    for clock in clocks:
+        stamps = stamps.str.removesuffix(" 00:00:00") + " " + clock.str.removeprefix("0 days ")
+    try:
+        moments = pd.to_datetime(stamps, format=form or "ISO8601", utc=True, errors="coerce")
+    except (ValueError, re.error) as error:
+        raise InputError(f"time_format: {error}") from error
+    fits = moments.notna() | stamps.isna()
+    if not (form or fits.all()):
+        unit = unit or _named_unit(name.lower().replace("hh:mm", "min"))
+        return _from_spelling(table, at[0], stamps.dropna(), unit)
+    table.require(at[0], stamps, fits, f"does not fit the time_format {form!r}.")
+    turn = DAY if form and not re.search("%[djcx]", form) else np.inf
+    return _without_clock_change(table, _unwrapped(_elapsed(moments), turn))
 
 
 def _elapsed(moments: pd.Series) -> pd.Series:
     return (moments - moments.min()) / pd.Timedelta(seconds=1)
 
 
-def _require(table: Table, position: int, stamps: pd.Series, parsed: pd.Series) -> None:
-    if parsed.isna().any():
-        raise table.fault(position, stamps[parsed.isna()], NOT_A_TIME)
+def _named_unit(name: str) -> str | None:
+    """The finest unit among the name's words."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z][a-zA-Z])", " ", name).lower()
+    words = re.findall(r"[^\W_]+", re.sub("sec(ond)?s?|of.day", "s", spaced))
+    said = zip(TIME_UNITS, UNIT_WORDS.split(), strict=True)
+    return next((unit for unit, stem in said for w in words if re.fullmatch(f"{stem}s?", w)), None)
 
 
-def _from_numbers(table: Table, position: int, unit: str) -> Float[np.ndarray, " row"]:
-    name = table.header.names[position]
-    values = numbers(table, position)
-    first, last = np.fmin.reduce(values), np.fmax.reduce(values)
-    hint = re.search(r"[_(\[ ](ms|us|ns|min|h)[)\]]?$", name)
-    if unit == "s" and (hint or SERIAL_DAYS[0] < first <= last < SERIAL_DAYS[1]):
-        what, other = (hint[1], hint[1]) if hint else ("a spreadsheet's count of days", "d")
-        table.notes.append(
-            f"Took {table.header.title(position)} as seconds. If it is in {what}, give "
-            f"time_unit={other!r}."
-        )
-    return (values - first) * TIME_UNITS[unit]
+def _from_numbers(table: Table, position: int, unit: str | None) -> pd.Series:
+    values = numbers(table, position).dropna()
+    low, high = values.min(), values.max()
+    if not unit and re.fullmatch(r"(199|20[0-5])\d(\d\d){2,5}", digits := f"{low // 1:.0f}"):
+        form = "%Y%m%d%H%M%S"[: len(digits) - 2]
+        moments = pd.to_datetime(values.map("{:f}".format).str[:-7], format=form, errors="coerce")
+        if moments.notna().all():
+            return _without_clock_change(table, _elapsed(moments) + values % 1)
+    if not unit and any(start < low < high < end for start, end in SERIAL_DAYS):
+        steps = values.diff().abs()
+        step = steps[steps < 3 * steps[steps > 0].median()].mean()
+        is_round = np.isclose(step, float(f"{step:.2g}"), rtol=2e-3, atol=0)
+        if "dat" in table.header.names[position].lower() or not is_round:
+            is_clock = np.isclose(step * DAY, [*CLOCK_STEPS.flat, DAY], rtol=0.01).any()
+            doubt = "may count seconds, or days as a spreadsheet does. Give time_unit='s' or 'd'."
+            table.require(position, values, values.notna() & bool(is_clock), doubt)
+            return _without_clock_change(table, (values - low) * DAY)
+    sized = (u for u in ("ns", "us", "ms") if EPOCH[0] < low * TIME_UNITS[u] < EPOCH[1])
+    return (values - low) * TIME_UNITS[unit or next(sized, "s")]
 
 
-def _from_local_spelling(table: Table, position: int, stamps: pd.Series, unit: str) -> pd.Series:
+def _from_spelling(table: Table, position: int, stamps: pd.Series, unit: str | None) -> pd.Series:
+    """Dates go to dateutil, which is slow, so the clocks are taken off first. They may pass 24."""
     parts = stamps.str.extract(STAMP)
-    _require(table, position, stamps, parts["date"])
     first, second, third = (
         parts[field].fillna("nan").str.replace(",", ".").astype(np.float64)
         for field in ("first", "second", "third")
     )
     half = parts["half"].fillna("").astype(str).str.lower()
     hours = first.where(half == "", first % 12 + 12 * (half == "pm"))
-    of_day = (3600 * hours + 60 * second + third.fillna(0)).fillna(0)
-    if (parts["date"] != "").mean() > 0.5:
-        return _with_dates(table, position, stamps, parts["date"], of_day)
-    _require(table, position, stamps, first.where(parts["date"] == ""))
-    turn = DAY
-    if third.isna().all() and (half == "").all() and unit != "min":
-        of_day, turn = of_day / 60, DAY / 24
-        table.notes.append(
-            f"Took {stamps.iloc[0]!r} as minutes and seconds. For hours and minutes, give "
-            "time_unit='min'."
-        )
-    # A clock with no date starts again at midnight.
-    return of_day + turn * (of_day.diff() < -turn / 2).cumsum()
+    of_day = (HOUR * hours + 60 * second + third.fillna(0)).fillna(0)
+    after = parts["after"].str.replace(ZONE, "", regex=True)
+    dates = (parts["before"] + " 0:00 " + after).fillna(stamps).str.strip()
+    days = dates.str.extract(r"^(?:(\d+)(?: days?,? |[.d] ?) *)?(0:00)$")
+    if days[1].isna().mean() > 0.5 or dates.str.startswith("1900").any():
+        return _with_dates(table, position, stamps, dates.replace("0:00", NO_DATE), of_day)
+    table.require(position, stamps, days[1].notna(), NOT_A_TIME)
+    of_day += DAY * days[0].fillna("0").astype(np.float64)
+    if third.notna().any() or (half != "").any():
+        return _unwrapped(of_day, DAY)
+    # The turn of the clock tells hours and minutes from minutes and seconds, as a fraction does.
+    turned = first.diff().abs().max() > 12 and first.max()
+    if not unit and (turned == 59 or turned == 23 or (second % 1).any()):
+        unit = "min" if turned == 23 else "s"
+    doubt = "may be hours and minutes, or minutes and seconds. Give time_unit='min' or 's'."
+    table.require(position, stamps, stamps.notna() & bool(unit), doubt)
+    return _unwrapped(of_day / 60, HOUR) if unit == "s" else _unwrapped(of_day, DAY)
 
 
 def _with_dates(
     table: Table, position: int, stamps: pd.Series, dates: pd.Series, of_day: pd.Series
 ) -> pd.Series:
-    """Read the dates day first and month first, and keep the order that the file bears out."""
+    """Read the dates month first and day first, and keep the order that the file bears out."""
+
+    def day(date: str, day_first: bool) -> float:
+        day_first = bool(re.match(r"\D*\d\d?\." + r"|\D*\d\d?[/-]" * day_first, date))
+        try:
+            return parser.parse(date, default=NO_YEAR, dayfirst=day_first).timestamp()
+        except (ValueError, OverflowError):
+            return np.nan
+
     codes, distinct = pd.factorize(dates)
-    readings = []
-    for day_first in (True, False):
-        ordered = pd.Series([_year_first(date, day_first) for date in distinct])
-        days = pd.to_datetime(ordered, format="mixed", errors="coerce", utc=True)
-        readings.append(_elapsed(days).to_numpy()[codes] + of_day)
-    valid = [reading for reading in readings if reading.notna().all()]
-    if not valid:
-        _require(table, position, stamps, max(readings, key=pd.Series.count))
-    valid = [reading for reading in valid if reading.is_monotonic_increasing] or valid[:1]
-    if len(valid) == 1 or valid[0].equals(valid[1]):
-        return valid[0]
-    # In the wrong order, a log that runs through midnight skips a month there.
-    unbroken = [reading for reading in valid if reading.diff().max() < DAY]
-    if len(unbroken) == 1:
-        return unbroken[0]
-    raise table.fault(
-        position,
-        stamps,
-        "is ambiguous: the day or the month may come first. Write dates as 2024-01-31.",
-    )
+    both = [np.array([day(d, first) for d in distinct])[codes] + of_day for first in (False, True)]
+    table.require(position, stamps, both[0].notna(), NOT_A_TIME)
+    if (both[0] - NO_YEAR.timestamp()).between(0, 367 * DAY).all():
+        both = [_unwrapped(each, 366 * DAY) for each in both]
+    # In the wrong order, a log that runs through midnight skips a month there, or goes back.
+    fitting = [each for each in both if each.sort_values().diff().max() < DAY]
+    fitting = fitting or [each for each in both if not each.diff().min() < 0 < each.diff().max()]
+    elapsed, *others = (each - each.min() for each in fitting or both)
+    doubt = "is ambiguous: the day or the month may come first. Give time_format, as '%d/%m/%Y'."
+    if others and not np.allclose(elapsed, others[0], rtol=0, atol=1):
+        raise table.fault(position, stamps, doubt)
+    return _without_clock_change(table, elapsed)
 
 
-def _year_first(date: str, day_first: bool) -> str | None:
-    if not (match := NUMERIC_DATE.fullmatch(date)):
-        return date if re.search(r"\d{4}|\d[ \-][A-Za-z]{3}", date) else None
-    day, separator, month, year = match.groups()
-    if not day_first and separator != ".":
-        day, month = month, day
-    century = "20" if len(year) == 2 else ""
-    return f"{century}{year}-{month}-{day}" if int(month) <= 12 else None
+def _unwrapped(time: pd.Series, turn: float) -> pd.Series:
+    """A clock with no date starts again at midnight, and a date with no year in January."""
+    turns = np.cumsum(1 * (time.diff() < -turn / 2) - (time.diff() > 0.9 * turn))
+    return time + turn * turns if turns.any() else time
+
+
+def _without_clock_change(table: Table, time: pd.Series) -> pd.Series:
+    """In autumn a local clock goes back by an hour, less the usual step."""
+    usual = time.diff().median()
+    steps = time.diff() * np.sign(usual)
+    back = (steps < 0) | ((steps == 0) & (abs(usual) == HOUR) & ((steps == 0).sum() == 1))
+    back &= (steps + HOUR).between(0, 2 * abs(usual) + 1) & (not table.is_sparse)
+    table.notes += [f"The clock goes back an hour at row {row}." for row in time.index[back]]
+    return time + np.copysign(HOUR, usual) * back.cumsum()

@@ -105,12 +105,18 @@ class Request:
             all(map(header.holds, names)) and not all(map(is_position, names))
         )
 
+    def positions(self, header: Header, role: str) -> list[int]:
+        return [header.column(*pair).position for pair in self.names(header, role)]
+
+    def held_by(self, header: Header) -> list[bool]:
+        return [header.holds(name) for role in ROLES for _, name in self.names(header, role)]
+
     def find(self, header: Header) -> dict[str, list[NamedColumn]]:
         found = {
             role: [header.column(*pair) for pair in self.names(header, role)] for role in self.roles
         }
         for role, columns in found.items():
-            if role not in ROLES and len(columns) > 1:
+            if role not in (*ROLES, "time") and len(columns) > 1:
                 raise InputError(f"{role} takes one column, not {len(columns)}.")
         signals = [column for role in ROLES for column in found[role]]
         for index, column in enumerate(signals):

@@ -2,10 +2,10 @@
 
 import csv
 import io
-import locale
 import math
 import re
 import warnings
+from codecs import BOM_UTF16
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -14,21 +14,28 @@ from typing import IO, Any
 
 import charset_normalizer
 import pandas as pd
+from charset_normalizer.constant import IANA_SUPPORTED
 
-from modelgrad.data.tables.columns import Request, unguard_formula
+from modelgrad.data.tables.columns import Header, Request, unguard_formula
 from modelgrad.data.tables.limits import MAX_CELLS, MAX_ROWS, check_shape
-from modelgrad.data.tables.numerals import decimal_marks
-from modelgrad.data.tables.table import HEAD_ROWS, Layout, Page, Table, body, locate
+from modelgrad.data.tables.numerals import decimal_marks, numbers
+from modelgrad.data.tables.table import HEAD_ROWS, WAY_IN, Layout, Page, Table, body, locate
 from modelgrad.errors import InputError
 
 HEAD_BYTES = 1 << 21
-# A log has too little prose to tell more code pages apart than these. Latin-1 fits any bytes.
-ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1", locale.getencoding()]
 SPACES = " "
 # Aligned columns whose names or dates hold single spaces.
 ALIGNED = "  "
 ALIGNED_GAP = re.compile(r"[ \t]{2,}|\t|(?<=\d) (?=[+\-]?\.?\d[\d.,eE+\-]*(?:\s|$))")
 SEPARATORS = ("\t", ";", ",", "|", SPACES, ALIGNED)
+# Forms that single devices write, by what most of their lines hold.
+NOT_TABLES = {
+    r"[\x00-\x08]": "the file is not text",
+    r"^[^;]*\d[\s,][^;]*;$|^\s*\[[-+\d.e]+[\s,]": "the rows are inside brackets",
+    r'^"[^"]*[,;\t][^"]*"$': "each row is one quoted cell",
+    r"(\b[A-Za-z_]\w* ?= ?-?\d.*){2}": "the lines are name=value pairs, not a table",
+    r"(\b[A-Za-z_]\w* ?: ?-?\d.*){2}": "the lines are name:value pairs, not a table",
+}
 # Beyond those that pandas knows. Naming them keeps their columns on the parser's fast path.
 COMMON_MISSING = ["-", "NAN", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!"]
 # From version 3.1 on, pandas parses every digit without being asked.
@@ -40,13 +47,45 @@ EXACT: dict[str, Any] = (
 
 
 def read_delimited(path: Path, request: Request) -> Table:
-    encoding, lines = _head(path)
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    # The cut must not fall within a character.
+    head = head.rstrip(bytes(range(128, 256))) if len(head) == HEAD_BYTES else head
+    # A log has too little prose to show its code page, but the names asked for rule out most.
+    words = re.findall(r"[^\x00-\x7f]+", str(request))
+    pages = [
+        page
+        for page in IANA_SUPPORTED
+        if all(w.encode(page, "namereplace").removeprefix(BOM_UTF16) in head for w in words)
+    ]
+    found = charset_normalizer.from_bytes(head, cp_isolation=pages, threshold=math.inf)
+    if (text := min(found, key=lambda match: match.encoding != "utf_8", default=None)) is None:
+        raise InputError(f"{path}: the file is not text. {WAY_IN}")
+    lines = io.StringIO(str(text), newline=None).readlines()[:HEAD_ROWS]
+    encoding = "utf_8_sig" if text.encoding in ("ascii", "utf_8") else text.encoding
+    for sign, form in NOT_TABLES.items():
+        if sum(bool(re.search(sign, line[:200].strip())) for line in lines) >= len(lines) / 2 > 0:
+            try:  # the named columns may be numbers all the same
+                table = _read(path, encoding, lines, request)
+                numbers(table, request.positions(table.header, "states")[0])
+            except (InputError, IndexError) as error:
+                raise InputError(f"{path}: {form}. {WAY_IN}") from error
+    return _read(path, encoding, lines, request)
+
+
+def _read(path: Path, encoding: str, lines: list[str], request: Request) -> Table:
     pages = [_page(lines, separator) for separator in SEPARATORS]
     layout = locate(str(path), pages, request)
     separator, header = SEPARATORS[layout.page], layout.header
     first_rows = pages[layout.page][layout.first_row :]
     marks = decimal_marks(pd.Series([cell for row in first_rows[:100] for cell in row], dtype=str))
-    width = len(header.names)
+    # R writes each row's name in quotes, with no cell for them in the header.
+    if re.match(r'"\d+"', lines[-1]) and all(any(row[len(header.names) :]) for row in first_rows):
+        header = Header(header.source, ["", *header.labels])
+    decimal, width = "," if marks == {","} and separator != "," else ".", len(header.names)
+    if separator == ";" and not marks:
+        # Either mark may yet group thousands, so the parser must leave both alone.
+        decimal, marks = "\x01", frozenset(".,")
     # One more column than the rows should have, to see a row that runs over.
     spare = max([width, *map(len, first_rows)]) + 1
 
@@ -64,7 +103,7 @@ def read_delimited(path: Path, request: Request) -> Table:
                 **options,
             )
 
-    cells = parse(decimal="," if marks == {","} and separator != "," else ".", **EXACT)
+    cells = parse(decimal=decimal, **EXACT)
     check_shape(str(path), len(cells), width)
     cells.index += layout.first_row + 1
     is_spaced = separator in (SPACES, ALIGNED)
@@ -81,20 +120,6 @@ def read_delimited(path: Path, request: Request) -> Table:
     if is_spaced and (short := ~present[width - 1].iloc[:-1]).any():
         raise _uneven(str(path), short.idxmax(), "fewer", width)
     return Table(header, [cells[position] for position in range(width)], marks, notes)
-
-
-def _head(path: Path) -> tuple[str, list[str]]:
-    """The file's encoding and its first lines."""
-    with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
-    is_cut = len(head) == HEAD_BYTES
-    # The cut must not fall within a character.
-    whole = head.rstrip(bytes(range(128, 256))) if is_cut else head
-    matches = charset_normalizer.from_bytes(whole, cp_isolation=ENCODINGS, threshold=math.inf)
-    match = min(matches, key=lambda match: (match.encoding != "utf_8", match.chaos))
-    lines = io.StringIO(str(match), newline=None).readlines()
-    encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
-    return encoding, lines[: -1 if is_cut and len(lines) > 1 else None][:HEAD_ROWS]
 
 
 def _page(lines: list[str], separator: str) -> Page:
@@ -136,5 +161,5 @@ def _opened(path: Path, encoding: str, separator: str, layout: Layout) -> Iterat
 def _uneven(source: str, row: object, comparison: str, width: int) -> InputError:
     return InputError(
         f"{source}, row {row}: there are {comparison} cells than the table's {width} columns, so "
-        "it is unclear which is which. Look for a separator within a number or a name."
+        f"it is unclear which is which. {WAY_IN}"
     )

@@ -1,9 +1,12 @@
 """Opening a file or a DataFrame as a table."""
 
+import os
 import zipfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,14 +15,16 @@ from modelgrad.data.tables.columns import Header, Request
 from modelgrad.data.tables.delimited import read_delimited
 from modelgrad.data.tables.limits import check_bytes, check_shape
 from modelgrad.data.tables.numerals import decimal_marks
-from modelgrad.data.tables.table import HEAD_ROWS, Table, body, locate
+from modelgrad.data.tables.table import HEAD_ROWS, WAY_IN, Table, body, locate
 from modelgrad.errors import InputError, import_extra
 
 
-def open_table(source: Path | pd.DataFrame, request: Request) -> Table:
+def open_table(source: Any, request: Request) -> Table:
     if isinstance(source, pd.DataFrame):
         return _from_frame("The DataFrame", source)
-    ending = source.suffix.lower()
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"source must be files or DataFrames, not a {type(source).__name__}.")
+    ending = (source := Path(source)).suffix.lower()
     if ending in (".xls", ".ods", ".gz", ".zip"):
         raise InputError(f"{source}: {ending} files are not read. Save the table as .csv or .xlsx.")
     try:
@@ -79,11 +84,24 @@ def _read_mat(path: Path, request: Request) -> Table:
     import scipy.io
 
     if scipy.io.matlab.matfile_version(str(path))[0] == 2:
-        raise InputError(f"{path} is in MATLAB's 7.3 format. Save it with the option '-v7'.")
-    check_bytes(f"{path}, unpacked,", sum(8 * prod(each[1]) for each in scipy.io.whosmat(path)))
-    variables = scipy.io.loadmat(path, squeeze_me=True)
-    arrays = {name: np.asarray(value) for name, value in variables.items()}
-    return _from_arrays(str(path), {n: a for n, a in arrays.items() if a.dtype.kind in "biuf"})
+        with import_extra("h5py", "tables").File(path) as file:
+            return _from_arrays(str(path), dict(_fields(file)))
+    with suppress(TypeError):  # whosmat cannot list an object
+        check_bytes(f"{path}, unpacked,", sum(8 * prod(v[1]) for v in scipy.io.whosmat(path)))
+    return _from_arrays(str(path), dict(_fields(scipy.io.loadmat(path, simplify_cells=True))))
+
+
+def _fields(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays of numbers within MATLAB's structs and cells, as `run.channels[0].data`."""
+    if isinstance(value, Mapping):
+        for key in (key for key in value if not key.startswith(("#", "__"))):
+            yield from _fields(value[key], f"{name}.{key}".lstrip("."))
+    elif isinstance(value, list):
+        for index, each in enumerate(value):
+            yield from _fields(each, f"{name}[{index}]")
+    elif hasattr(value, "dtype") and value.dtype.kind in "biuf":
+        check_bytes(f"{name}, unpacked,", value.nbytes)
+        yield name, np.asarray(value)
 
 
 def _from_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
@@ -97,7 +115,7 @@ def _from_arrays(source: str, arrays: Mapping[str, np.ndarray]) -> Table:
             check_shape(source, *tall.shape)
             columns |= {f"{name}[{index}]": column for index, column in enumerate(tall.T)}
     if not columns:
-        raise InputError(f"{source} holds no vectors or matrices of numbers at its top level.")
+        raise InputError(f"{source} holds no plain vectors or matrices of numbers. {WAY_IN}")
     check_shape(source, max(map(len, columns.values())), len(columns))
     return Table(Header(source, list(columns)), [pd.Series(each) for each in columns.values()])
 

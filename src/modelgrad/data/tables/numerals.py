@@ -2,14 +2,13 @@
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
-from modelgrad.data.tables.table import Table
+from modelgrad.data.tables.table import MISSING, WAY_IN, Table
 
-MISSING = r"|-+|\?|[+\-]?(?:nan|inf|infinity)|n/?a|null|none|#[a-z/0]+[!?]?"
 # Loggers write the largest float for "no value".
 HUGE = 1e300
 SWITCHES = {"true": "1", "false": "0", "on": "1", "off": "0"}
+AMBIGUOUS = "is ambiguous: its mark may be decimal or may group thousands. Write it as 1234.5."
 OTHER_MARK = {".": ",", ",": "."}
 # How a number is written with each decimal mark, with or without groups of thousands.
 SPELLING = {
@@ -19,19 +18,16 @@ SPELLING = {
 }
 
 
-def numbers(table: Table, position: int) -> Float[np.ndarray, " row"]:
+def numbers(table: Table, position: int) -> pd.Series:
     """A column's values, with NaN where a cell is missing or not finite."""
     cells = table.columns[position]
-    if cells.dtype.kind in "biuf":
-        values = cells.to_numpy(np.float64, na_value=np.nan)
-    else:
+    if cells.dtype.kind not in "biuf":
         # A number that is one already keeps its value, whatever mark the texts around it use.
         is_number = cells.map(type).isin([float, int]) if cells.dtype == object else cells.isna()
         parsed = _parse(table, position, texts(cells[~is_number]))
-        values = parsed.reindex(cells.index).to_numpy(np.float64, copy=True)
-        if cells.dtype == object:
-            values[is_number] = cells[is_number].astype(np.float64)
-    return np.where(np.abs(values) < HUGE, values, np.nan)
+        cells = parsed.reindex(cells.index).fillna(cells[is_number].astype(np.float64))
+    values = cells.to_numpy(np.float64, na_value=np.nan)
+    return pd.Series(np.where(np.abs(values) < HUGE, values, np.nan), cells.index, copy=False)
 
 
 def texts(cells: pd.Series) -> pd.Series:
@@ -49,19 +45,15 @@ def decimal_marks(cells: pd.Series) -> frozenset[str]:
 
 def _parse(table: Table, position: int, cells: pd.Series) -> pd.Series:
     plain = cells.str.lower().str.replace("\u2212", "-").replace(SWITCHES)
-    marks = decimal_marks(plain) or table.marks
-    if len(marks) == 1:
-        [mark] = marks
-    else:
-        mark = "."
-        if (doubtful := plain.str.fullmatch(SPELLING[","]) & plain.str.contains(",")).any():
-            raise table.fault(
-                position,
-                cells[doubtful],
-                "is ambiguous: its comma may be a decimal mark or may group thousands. "
-                "Save the numbers with a decimal point and no grouping.",
-            )
-    if (wrong := ~plain.str.fullmatch(SPELLING[mark])).any():
-        raise table.fault(position, cells[wrong], "is not a number.")
+    marks = (own := decimal_marks(plain)) or table.marks
+    # Who writes 990 would not write 1.000 for 1.
+    if len(marks) > 1 and not own and plain.str.fullmatch(r"\d{3}").any():
+        marks = frozenset(OTHER_MARK[m] for m in ".," if plain.str.match(rf".*\{m}..0$").any())
+    mark = min(marks) if len(marks) == 1 else "."
+    if len(marks) != 1:
+        doubtful = plain.str.contains("[.,]" if marks and not own else ",")
+        table.require(position, cells, ~(doubtful & plain.str.fullmatch(SPELLING[","])), AMBIGUOUS)
+    is_number = plain.str.fullmatch(SPELLING[mark])
+    table.require(position, cells, is_number, f"is not a number. {WAY_IN}")
     ungrouped = plain.str.replace(f"[{OTHER_MARK[mark]} ']", "", regex=True)
     return ungrouped.str.replace(",", ".").astype(np.float64)

@@ -13,6 +13,7 @@ from jaxtyping import Bool
 from modelgrad.data.tables.columns import Header, Request
 from modelgrad.data.tables.limits import check_shape
 from modelgrad.errors import InputError
+from modelgrad.wording import count
 
 # The header and the first data must lie within this many rows of the top.
 HEAD_ROWS = 500
@@ -21,6 +22,8 @@ NUMBER_OR_DATE = re.compile(
     r"|\d+[-/.:]\d+([-/.:][\d\-/.,:+ tzapm]+)?",
     re.IGNORECASE,
 )
+MISSING = r"|-+|\?|[+\-]?(?:nan|inf|infinity)|n/?a|null|none|unavailable|unknown|#[a-z/0]+[!?]?"
+WAY_IN = "A table that you load yourself goes in as a DataFrame: mg.read(frame, states=..., ...)."
 # A comment, a code fence, or the zero bytes that a logger leaves when it loses power.
 COMMENT = r"#(?:\s|$)|`{3}|\x00+$"
 FOOTER = re.compile(r"(grand )?(totals?|sum|average|mean|end)\b", re.IGNORECASE)
@@ -29,7 +32,7 @@ FOOTER = re.compile(r"(grand )?(totals?|sum|average|mean|end)\b", re.IGNORECASE)
 Page = Sequence[Sequence[str]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
     header: Header
     # Each column's index holds the row numbers that the user sees in the file.
@@ -37,6 +40,8 @@ class Table:
     # The decimal marks that the file's first rows show beyond doubt.
     marks: frozenset[str] = frozenset()
     notes: list[str] = field(default_factory=list)
+    # Whether each column has rows of its own, which only their times relate.
+    is_sparse: bool = False
 
     def fault(self, position: int, wrong: pd.Series, cause: str) -> InputError:
         """An error about the first of some wrong cells."""
@@ -44,6 +49,10 @@ class Table:
             f"{self.header.source}, row {wrong.index[0]}, {self.header.title(position)}: "
             f"{str(wrong.iloc[0])[:60]!r} {cause}"
         )
+
+    def require(self, position: int, cells: pd.Series, right: pd.Series, cause: str) -> None:
+        if not right.all():
+            raise self.fault(position, cells[~right], cause)
 
 
 class Layout(NamedTuple):
@@ -74,7 +83,7 @@ def body(cells: pd.DataFrame, empty: Bool[np.ndarray, " row"]) -> tuple[pd.DataF
     skipped = empty.copy()
     filled, notes = np.flatnonzero(~skipped), []
     if len(filled) and (inner := skipped[filled[0] : filled[-1]].sum()):
-        notes.append(f"Skipped {counted(inner, 'empty row')}.")
+        notes.append(f"Skipped {count(int(inner), 'empty row')}.")
     first = cells.iloc[:, 0]
     if not pd.api.types.is_numeric_dtype(first):
         skipped = skipped | first.astype(str).str.match(COMMENT, na=False).to_numpy()
@@ -85,10 +94,6 @@ def body(cells: pd.DataFrame, empty: Bool[np.ndarray, " row"]) -> tuple[pd.DataF
         skipped[row] = True
         notes.append(f"Left out row {cells.index[row]}, which starts with {label!r}.")
     return (cells[~skipped] if skipped.any() else cells), notes
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
 def _layout(source: str, index: int, page: Page, request: Request) -> Layout | None:
@@ -107,8 +112,10 @@ def _layout(source: str, index: int, page: Page, request: Request) -> Layout | N
     elif data_rows:
         usual = median_high(counts[row] for row in data_rows[-50:])
         full = next(row for row in data_rows if counts[row] > usual / 2)
-        first_row = full + _is_numbering(page[full])
-        labels = _likely_labels(page[:first_row], page[full])
+        if _is_header(*page[full : full + 2]):
+            first_row, labels = next((row for row in data_rows if row > full), full + 1), page[full]
+        else:
+            first_row, labels = full, _likely_labels(page[:full], page[full])
     else:
         return None
     width = median_high([len(cells) for cells in page[first_row:] if any(cells)] or [0])
@@ -133,10 +140,13 @@ def _header(source: str, cells: Sequence[str], width: int) -> Header:
     return Header(source, labels if any(labels) else [""] * width)
 
 
-def _is_numbering(cells: Sequence[str]) -> bool:
-    """Whether this is the header 0, 1, 2, ... that pandas writes for unnamed columns."""
+def _is_header(cells: Sequence[str], below: Sequence[str] = ()) -> bool:
+    """Whether these digits are names: pandas' 0, 1, 2, ..., or channels above their units."""
     numbers = list(cells[1:] if cells[0] == "" else cells)
-    return len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
+    units = [cell for cell in below if not re.fullmatch(rf"(?i){MISSING}|.*[\d#].*", cell)]
+    is_whole = _data_cells(cells) == sum(map(str.isdecimal, cells))
+    is_numbering = len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
+    return is_numbering or (is_whole and len(units) == len(cells))
 
 
 def _data_cells(cells: Sequence[str]) -> int:

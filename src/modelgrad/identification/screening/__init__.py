@@ -39,8 +39,7 @@ class _Screening:
         self.names = [name for role in ROLES for name in getattr(data.signals, role)]
         self.actions = range(self.size, self.size + len(data.signals.actions))
         self.values = np.array(data.columns.T, float, order="C")
-        self.faulty = np.zeros(self.values.shape, bool)
-        self.starts, self.lost = np.zeros((2, len(data.states)), bool)
+        self.starts, self.faulty, self.lost = np.zeros((3, len(data.states)), bool)
         self.starts[data.first_rows] = True
         self.notes: list[str] = []
         self.check_readings()
@@ -137,7 +136,7 @@ class _Screening:
         edges = np.r_[0, np.cumsum(rows & (self.starts | np.roll(self.starts, -1)))]
         brief = (runs[:, 1] - runs[:, 0] <= BRIEF) & (edges[runs[:, 1]] == edges[runs[:, 0]])
         self.values[column] = _bridged(self.values[column], rows)
-        self.faulty[column] |= rows
+        self.faulty |= rows
         self.lost |= covered(runs[~brief], len(rows))
         for verb, some in (("Bridged", runs[brief]), ("Left out", runs[~brief])):
             if len(some):
@@ -154,6 +153,7 @@ class _Screening:
     def screened(self) -> Trajectories:
         data, starts = self.data, self.starts | np.roll(self.lost, 1)
         kept = ~self.lost & ~(starts & np.roll(starts | self.lost, -1))
+        rejected = self.faulty | ~kept
         lengths = np.bincount(starts[kept].cumsum())[1:]
         terminates = np.zeros(len(kept), bool)
         terminates[data.last_rows] = data.terminated
@@ -168,6 +168,8 @@ class _Screening:
             lengths=lengths,
             terminated=terminates[kept][lengths.cumsum() - 1],
             row_numbers=data.numbering[kept],
+            rejected=data.columns[rejected],
+            rejected_rows=data.numbering[rejected],
         )
 
 
