@@ -102,10 +102,10 @@ def _gaps(steps: Float[np.ndarray, " row"]) -> Bool[np.ndarray, " row"]:
     late = time - steps.mean() * np.arange(len(steps))
     if np.ptp(np.minimum.reduceat(late, np.arange(0, len(late) - reach, reach))) < steps.max() / 3:
         return gaps
-    reach = max(reach, min(len(steps) // 2, 20))
+    reach = max(reach, min(len(steps) // 4, 10))
     usual = np.median(time[reach:] - time[:-reach]) / reach or steps.mean()
     for _ in range(2):
-        tick = np.median(steps[steps > TOGETHER * usual]) if usual else 0
+        tick = np.median(steps[steps > TOGETHER * min(usual, 1)]) if usual else 0
         rows = np.flatnonzero(steps > max((MAX_FILLED + 1.5) * usual, 2.5 * tick))
         before = rows - np.searchsorted(time, time[rows - 1] - steps[rows] / 4)
         after = np.searchsorted(time, time[rows] + steps[rows] / 4) - rows

@@ -10,6 +10,7 @@ Signal = Float[np.ndarray, " row"]
 Mask = Bool[np.ndarray, " row"]
 Signals = Float[np.ndarray, "_ row"]
 Rows = Int[np.ndarray, " _"]
+Some = Float[np.ndarray, " _"]
 Matrix = Float[np.ndarray, "_ _"]
 
 # The lags between two edges share a weight, so that a few weights reach past a dead time.
@@ -70,9 +71,17 @@ class Lags:
         )
 
 
+def _gram(past: Matrix) -> Matrix:
+    return past.T @ past + RIDGE * len(past) * np.eye(past.shape[1])
+
+
 def solve(past: Matrix, targets: np.ndarray) -> np.ndarray:
-    ridge = RIDGE * len(past) * np.eye(past.shape[1])
-    return np.linalg.solve(past.T @ past + ridge, past.T @ targets)
+    return np.linalg.solve(_gram(past), past.T @ targets)
+
+
+def leverage(past: Matrix, some: Matrix) -> Some:
+    """How much of each of some rows' fit comes from that row itself."""
+    return (some.T * np.linalg.solve(_gram(past), some.T)).sum(0)
 
 
 def misses(past: Matrix, targets: Matrix) -> Matrix:

@@ -1,10 +1,10 @@
 """Readings that no sensor on the rig gave: codes for "no value", spikes, and frozen values."""
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from scipy.ndimage import median_filter
 
-from modelgrad.identification.screening.arx import Mask, Signal
+from modelgrad.identification.screening.arx import MOST_ROWS, Mask, Signal, Some
 
 Spans = Int[np.ndarray, "span 2"]
 
@@ -26,7 +26,8 @@ def spans(rows: Mask) -> Spans:
 
 
 def covered(found: Spans, rows: int) -> Mask:
-    edges = np.bincount(found[:, 0], minlength=rows + 1) - np.bincount(found[:, 1], None, rows + 1)
+    opened, closed = (np.bincount(ends.clip(0, rows), minlength=rows + 1) for ends in found.T)
+    edges = opened - closed
     return edges.cumsum()[:-1] > 0
 
 
@@ -35,6 +36,12 @@ def beyond(values: Signal, suspect: Mask) -> Signal:
     rest = values[~suspect] if not suspect.all() else values
     distance = np.maximum(values - rest.max(), rest.min() - values)
     return distance / max(np.ptp(rest), 1e-12 * abs(rest).max(), 1e-100)
+
+
+def resolution(values: Signal) -> float:
+    """One count of the sensor: the usual distance between the values that it gives."""
+    gaps = np.diff(np.unique(values))
+    return float(np.median(gaps)) if len(gaps) else 0.0
 
 
 def sentinels(values: Signal) -> Mask:
@@ -52,12 +59,16 @@ def sentinels(values: Signal) -> Mask:
 def jumps(values: Signal, starts: Mask, is_measured: bool = True) -> Signal:
     """How far each row leaves the course of the rows around it, where that is a jump; else 0."""
     steps = np.diff(values, prepend=values[0]) * ~starts
-    kinks = steps - median_filter(steps, 7, mode="mirror")
+    kinks = (steps - median_filter(steps, 7, mode="mirror")) * ~starts
     size, moving = abs(kinks), abs(steps[steps != 0])
     if not len(moving):
         return kinks
     # One count of a coarse sensor is no jump, and neither is a sliver of the signal's range.
-    usual = max(np.quantile(size, 0.75), is_measured * moving.min() / 2, np.ptp(values) / 500)
+    usual = max(
+        np.quantile(size[:: 1 + len(size) // MOST_ROWS], 0.75),
+        is_measured * moving.min() / 2,
+        np.ptp(values) / 500,
+    )
     rows = np.flatnonzero(size > JUMP * usual)
     around = (rows[:, None] + np.arange(-NEARBY, NEARBY + 1)) % len(values)
     rows = rows[size[rows] > JUMP * np.median(size[around], axis=1)]
@@ -67,27 +78,43 @@ def jumps(values: Signal, starts: Mask, is_measured: bool = True) -> Signal:
 
 
 def excursions(values: Signal, jumped: Signal, starts: Mask) -> Spans:
-    """Where a signal jumps off its course and back, after a moment or after one fixed value."""
-    rows, found, done = np.flatnonzero(jumped), [], -1
+    """Where a signal jumps off its course and back, after a moment or after one fixed value.
+
+    At an episode's ends, one of the two jumps is enough.
+    """
+    rows, done = np.flatnonzero(jumped), -1
+    found: list[tuple[int, int]] = []
     changes = np.cumsum(np.diff(values, prepend=values[0]) != 0)
-    for place, start in enumerate(rows):
+    edges = np.r_[np.flatnonzero(starts), len(starts)]
+    for place, start in enumerate(rows.tolist()):
         if start <= done:
             continue
         stops = rows[place + 1 : place + 2 + BRIEF]
         left, size = jumped[start] + jumped[stops].cumsum(), abs(jumped[start])
         brief = (stops - start <= BRIEF) & (abs(left) < size / 2)
         fixed = (changes[stops - 1] == changes[start]) & (jumped[stops] * jumped[start] < 0)
-        if (brief | fixed).any():
-            done = stops[(brief | fixed).argmax()]
-            found.append((start, done))
-        elif starts[start - 1]:
-            found.append((start - 1, start))
-        elif starts[(start + 1) % len(starts)]:
-            found.append((start, start + 1))
-    return np.array(found, int).reshape(-1, 2)
+        first, end = edges[np.searchsorted(edges, start) + np.array([-1, 0])]
+        if (back := (brief | fixed & (stops > start + 1)) & (stops < end)).any():
+            # Spikes may follow each other, so the first return that is nearly whole counts.
+            off = np.where(back, abs(left).clip(size / 20), np.inf)
+            found.append((start, done := stops[off.argmin() if brief.any() else back.argmax()]))
+        elif changes[first] == changes[start - 1]:
+            found.append((first, start))
+        elif changes[start] == changes[end - 1]:
+            found.append((start, end))
+    return np.array([span for span in found if _stands_out(values, *span)], int).reshape(-1, 2)
 
 
-def frozen(values: Signal, jumped: Signal, starts: Mask) -> Mask:
+def _stands_out(values: Signal, start: int, stop: int) -> bool:
+    """A fast transient has kinks too, but the signal moves about as much on one side of it."""
+    sides = [values[max(start - 2 * BRIEF, 0) : start][::-1], values[stop : stop + 2 * BRIEF]]
+    sides = [side for side in sides if len(side)]
+    pace = max(np.median(abs(np.diff(side))) if len(side) > 1 else 0 for side in sides)
+    inside, ends = values[start:stop], [side[0] for side in sides]
+    return bool(max(inside.max() - max(ends), min(ends) - inside.min()) > BRIEF * pace)
+
+
+def frozen(values: Signal, jumped: Mask, starts: Mask) -> Mask:
     """Where a value repeats for far longer than is usual, and the rig cannot just be at rest.
 
     At rest the noise would go on, and the signal would leave as smoothly as it moves elsewhere.
@@ -97,23 +124,25 @@ def frozen(values: Signal, jumped: Signal, starts: Mask) -> Mask:
     lengths = runs[:, 1] - runs[:, 0]
     usual = np.quantile(np.r_[lengths, np.ones(30)], 0.9)
     runs = runs[lengths >= max(FROZEN, LONGER * usual)]
-    # A signal that stays at its highest or lowest value is saturated.
-    runs = runs[(values[runs[:, 0]] > values.min()) & (values[runs[:, 0]] < values.max())]
-    count = np.diff(np.unique(values)).min() if len(runs) else 0.0
-    found = [
-        (start, stop)
-        for start, stop in runs
-        if jumped[stop : stop + 1].any()
-        or _is_noisy(values[max(start - 4 * NEARBY, 0) : start], count, stop - start)
-    ]
+    count = resolution(values) if len(runs) else 0.0
+    # A noisy signal that stays at its highest or lowest value is saturated.
+    is_inside = (values > values.min()) & (values < values.max())
+    found, share = [], repeats.mean()
+    for start, stop in runs:
+        before = values[max(start - 4 * NEARBY, 0) : start]
+        chance = np.mean(np.diff(before, prepend=np.nan) == 0).clip(share) ** ((stop - start) / 2)
+        is_unlikely = chance < 1e-7 and is_inside[start] and _is_noisy(before, count)
+        if is_unlikely or jumped[stop : stop + 1].any():
+            found.append((start, stop))
     return covered(np.array(found, int).reshape(-1, 2), len(values))
 
 
-def _is_noisy(before: Float[np.ndarray, " some"], count: float, repeats: int) -> bool:
-    """Whether these values are too noisy to repeat so often by chance."""
-    bends = np.diff(before, 2)
+def _is_noisy(before: Some, count: float) -> bool:
+    bends, ripples = np.diff(before, 2), np.diff(before, 4)
     if len(bends) < NEARBY:
         return False
     # A last digit that flickers bends the signal by two counts, and a smooth one keeps its bend.
     rough = np.mean(abs(bends) > 2.5 * count) > 0.1 and np.mean(bends[1:] * bends[:-1] < 0) > 0.4
-    return bool(rough and np.mean(np.diff(before) == 0) ** (repeats / 2) < 1e-7)
+    # In a wide swing, the noise shows only in higher differences.
+    rough |= np.mean((ripples[1:] * ripples[:-1] < 0) & (abs(ripples[1:]) > 8 * count)) > 0.5
+    return bool(rough)

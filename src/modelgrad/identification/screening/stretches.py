@@ -14,8 +14,8 @@ from scipy.ndimage import uniform_filter1d
 from scipy.signal import find_peaks
 
 from modelgrad.identification.screening import arx
-from modelgrad.identification.screening.arx import Lags, Mask, Matrix, Rows, Signals
-from modelgrad.identification.screening.readings import covered
+from modelgrad.identification.screening.arx import Lags, Mask, Matrix, Rows, Signal, Signals
+from modelgrad.identification.screening.readings import covered, resolution
 
 Span = tuple[int, int]
 
@@ -27,29 +27,55 @@ EVIDENCE = 100
 
 
 def shutdowns(states: Signals, actions: Signals, disturbances: Signals, lags: Lags) -> Mask:
-    found, size = np.zeros(len(lags.age), bool), len(lags.age)
+    found, every = np.zeros(len(lags.age), bool), np.arange(len(actions))
     for _ in range(MOST_STRETCHES):
         if not lags.suffice(len(states) + 3 * len(actions) + len(disturbances)):
             break
         edges = _surprises(states, np.vstack([states, actions, disturbances]), lags)
-        if not len(edges):
-            break
-        rows = lags.sample(covered(np.clip(edges[:, None] + [-50, 50], 0, size), size))
-        given = lags.past(np.vstack([states, disturbances]), rows)
-        linear = _Trial(states.T[rows], given, actions, lags, rows)
-        span = linear.search(np.maximum(edges - WINDOW, 0).tolist())
-        # Curves in the rig or its valves must not pass for a shutdown.
-        recent = np.vstack([states[:, rows - 1], states[:, rows - 2]]).T
-        given = np.hstack([given, np.tanh(recent), np.hypot(1, recent), recent**2, recent**3])
-        unit = actions / abs(actions).max(1, keepdims=True).clip(1)
-        curved = _Trial(linear.states, given, np.vstack([unit, unit**2, unit**3]), lags, rows)
-        deaf, loaded = (curved.cost((0, 0)) - curved.cost(span, hears) for hears in (False, True))
-        # Nor must a load. In a closed loop it fits as well, but leaves the states where they were.
-        if deaf < EVIDENCE or loaded > deaf * (1.1 if _strays(states, actions, span) else 0.6):
+        # All the actions may have been cut off, or just one.
+        choices = [every, *every[:, None]] if len(actions) > 1 else [every]
+        tried = (
+            _shutdown(
+                states, actions[cut], [*disturbances, *np.delete(actions, cut, 0)], lags, edges
+            )
+            for cut in choices
+        )
+        if not (len(edges) and (span := next(filter(None, tried), None))):
             break
         found[span[0] : span[1] + len(lags.basis)] = True
         lags = Lags.of(lags.age == 0, found)
     return found
+
+
+def _shutdown(
+    states: Signals, actions: Signals, others: list[Signal], lags: Lags, edges: Rows
+) -> Span | None:
+    """The stretch that looks most like a shutdown, unless something else explains it."""
+    rows = lags.sample(covered(np.add.outer(edges, [-50, 50]), len(lags.age)))
+    given = lags.past(np.vstack([states, *others]), rows)
+    linear = _Trial(states.T[rows], given, actions, lags, rows)
+    span = start, stop = linear.search(np.maximum(edges - WINDOW, 0).tolist())
+    # Curves in the rig or its valves.
+    recent = np.vstack([states[:, rows - 1], states[:, rows - 2]]).T
+    given = np.hstack([given, np.tanh(recent), np.hypot(1, recent), recent**2, recent**3])
+    unit = actions / abs(actions).max(1, keepdims=True).clip(1)
+    curved = _Trial(linear.states, given, np.vstack([unit, unit**2, unit**3]), lags, rows)
+    deaf, loaded = (curved.cost((0, 0)) - curved.cost(span, hears) for hears in (False, True))
+    # A valve that sticks or saturates is deaf too, but stays near where it is asked to be.
+    if deaf < EVIDENCE or linear.shortfall(span) < 0.9:
+        return None
+    # How far the states end up beyond their range, leaving aside the time it takes to come back.
+    low, high = np.quantile(np.delete(states, slice(start, 2 * stop - start), 1), [0.05, 0.95], 1)
+    late = np.median(states[:, (start + stop) // 2 : stop], axis=1)
+    count = np.array([resolution(state) for state in states])
+    astray = np.max((np.maximum(low - late, late - high) - count) / (high - low + arx.FLOOR))
+    # One step of an action, whose effect the model's few lags cannot time.
+    acted = actions[:, max(start - SHORTEST // 2, 0) : (start + stop) // 2]
+    stepped = abs(np.diff(acted)).max(1) > np.maximum(0.8 * np.ptp(acted, axis=1), 1)
+    # A load. In a closed loop it fits about as well, but leaves the states where they were.
+    if astray > 0.25 and not stepped.any():
+        return span if loaded < 1.1 * deaf else None
+    return span if loaded < (0.8 if astray > -0.15 else 0.4) * deaf else None
 
 
 def _surprises(states: Signals, signals: Signals, lags: Lags) -> Rows:
@@ -64,19 +90,6 @@ def _surprises(states: Signals, signals: Signals, lags: Lags) -> Rows:
         worst = np.maximum(worst, mean / (1.5 * np.median(mean[rows]) + arx.FLOOR / WINDOW))
     peaks, _ = find_peaks(worst, distance=SHORTEST)
     return peaks[np.argsort(-worst[peaks])[: MOST_SURPRISES * (worst.max() > SURPRISE)]]
-
-
-def _strays(states: Signals, actions: Signals, span: Span) -> bool:
-    """Whether a state goes far beyond its range, and not after one step of an action."""
-    start, stop = span
-    # It takes a while to come back.
-    low, high = np.quantile(np.delete(states, slice(start, 2 * stop - start), 1), [0.05, 0.95], 1)
-    late = np.median(states[:, (start + stop) // 2 : stop], axis=1)
-    acted = actions[:, max(start - SHORTEST // 2, 0) : (start + stop) // 2]
-    stepped = abs(np.diff(acted)).max(1) > np.maximum(0.8 * np.ptp(acted, axis=1), 1)
-    return bool(
-        (np.maximum(low - late, late - high) > (high - low) / 4).any() and not stepped.any()
-    )
 
 
 class _Trial:
@@ -108,6 +121,15 @@ class _Trial:
 
     def cost(self, span: Span, hears: bool = False) -> float:
         return arx.deviance(self.fit(span, hears)[1], len(self.rows))
+
+    def shortfall(self, span: Span) -> float:
+        """How far the span's push is from that of its actions, in their usual spread."""
+        weights, inside = self.fit(span)[0], (self.rows >= span[0]) & (self.rows < span[1])
+        # What each row's actions would add, once they have had their whole effect.
+        gains = weights[self.heard].reshape(len(self.inputs) - 1, -1, weights.shape[1]).sum(1)
+        pushes = self.inputs[:-1, :, 0].T @ gains
+        missing = abs(pushes[inside].mean(0) - weights[self.push].sum(0))
+        return float(np.max(missing / pushes[~inside].std(0).clip(1e-12)))
 
     def search(self, edges: list[int]) -> Span:
         """The best span, from those with an end at these rows, by moving one end at a time."""
