@@ -42,20 +42,22 @@ def _in_notebook(title: str, total: int, unit: str) -> Iterator[Draw]:
     """Plain HTML, which needs no widgets."""
     from IPython.display import display
 
-    def line(done: int, text: str) -> dict[str, str]:
-        words = f"{done}/{total} {unit}  {text}"
+    def line(done: int, words: str) -> dict[str, str]:
         bar = f'{title} <progress value="{done}" max="{total}"></progress> {html.escape(words)}'
-        return {"text/html": bar, "text/plain": f"{title} {words}"}
+        return {"text/html": f"<pre>{bar}</pre>", "text/plain": f"{title} {words}"}
 
-    handle, due = display(line(0, ""), raw=True, display_id=True), 0.0
+    handle, due, latest = display(line(0, ""), raw=True, display_id=True), 0.0, ""
 
     def draw(done: int, text: str) -> None:
-        nonlocal due
-        if time.monotonic() >= due or done >= total:
-            handle.update(line(done, text), raw=True)
+        nonlocal due, latest
+        latest = text
+        if time.monotonic() >= due:
+            handle.update(line(done, f"{done}/{total} {unit}  {text}"), raw=True)
             due = time.monotonic() + PAUSE
 
     yield draw
+    # The line stays, and work that ended within its budget must not look stuck.
+    handle.update(line(total, f"done  {latest}"), raw=True)
 
 
 @contextmanager
