@@ -1,12 +1,14 @@
-"""Print each dependency of the core and of ONNX at the lowest version that the project declares.
+"""Print each dependency of the core and of two extras at the lowest version that is declared.
 
 PyTorch stays as it is, since an older one is a download of gigabytes.
 """
 
+import itertools
 import tomllib
 from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
-for requirement in project["dependencies"] + project["optional-dependencies"]["onnx"]:
+extras = [project["optional-dependencies"][name] for name in ("tables", "onnx")]
+for requirement in itertools.chain(project["dependencies"], *extras):
     if not requirement.startswith("torch"):
         print(requirement.replace(">=", "=="))

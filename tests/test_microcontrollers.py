@@ -75,6 +75,11 @@ def sizes(folder, prefix, file):
     return text + data, data + zeroed + stack
 
 
+def follow_size(folder, prefix, file):
+    """Bytes of flash that a linker saves if nothing calls `policy_follow`."""
+    return int(re.search(r"(\w+) T policy_follow", tool(folder, f"{prefix}-nm -S {file}"))[1], 16)
+
+
 def test_it_fits_an_uno_and_acts_there_as_predict_does(exported):
     agent, folder = exported
     (folder / "uno.c").write_text(UNO % ", ".join(map(str, READINGS)))
@@ -85,6 +90,7 @@ def test_it_fits_an_uno_and_acts_there_as_predict_does(exported):
     printed = re.findall(r"[0-9a-f]{8}", tool(folder, "simavr -m atmega328p -f 16000000 uno.elf"))
     status, ticks, bits = np.uint32([int(each, 16) for each in printed]).reshape(-1, 3).T.copy()
     print(f"ATmega328P: {flash} bytes of flash, {ram} of RAM, {64 * ticks.max()} cycles")
+    print(f"  policy_follow takes {follow_size(folder, 'avr', 'uno.elf')}")
 
     controller = InPython(agent)
     expected = [(controller([each, 20, 42])[0], controller.status) for each in READINGS]
@@ -99,4 +105,5 @@ def test_it_builds_for_a_cortex_m4_with_its_constants_in_flash(exported):
     tool(folder, f"{gcc} -specs=nano.specs -nostartfiles -e policy_step policy.o -o m4.elf -lm")
     flash, ram = sizes(folder, "arm-none-eabi", "m4.elf")
     print(f"Cortex-M4: {flash} bytes of flash, {ram} of RAM")
+    print(f"  policy_follow takes {follow_size(folder, 'arm-none-eabi', 'm4.elf')}")
     assert ram < 1600 < flash and "__aeabi_d" not in tool(folder, "arm-none-eabi-nm m4.elf")

@@ -1,4 +1,5 @@
 import errno
+import inspect
 import json
 import os
 import shutil
@@ -245,8 +246,11 @@ def test_the_folder_is_flushed_after_each_rename_and_before_the_old_arrays_go(ru
     assert seen[:3] == [(False, True), (True, True), (True, False)]
 
 
-@pytest.mark.parametrize("space", [Discrete(3, dtype=np.int32), MultiDiscrete([2, 3], np.uint8)])
-def test_a_discrete_space_keeps_its_dtype(space, tmp_path):
+@pytest.mark.parametrize(("kind", "sizes"), [(Discrete, 3), (MultiDiscrete, [2, 3])])
+def test_a_discrete_space_keeps_its_dtype(kind, sizes, tmp_path):
+    if "dtype" not in inspect.signature(kind).parameters:
+        pytest.skip("This Gymnasium's Discrete has one dtype.")
+    space = kind(sizes, dtype=np.int32)
     mg.train(Noise(THREE, space), steps=20, method="cem", out=tmp_path)
     action, _ = mg.load(tmp_path).predict([0, 1, 1e5])
     assert action.dtype == space.dtype and action in space
