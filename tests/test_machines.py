@@ -1,7 +1,8 @@
-"""Settings of PyTorch, caches and notebooks that are not like those of the other tests."""
+"""Settings of PyTorch, caches, processors and notebooks unlike those of the other tests."""
 
 import gc
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
@@ -94,6 +95,31 @@ def test_the_kernels_cache_follows_its_sources_and_may_be_damaged_or_absent(tmp_
     assert run() == "2 0"
 
 
+FOR_ARM = """
+from llvmlite import binding
+from modelgrad.compute.capture import engine
+from modelgrad.compute.replay.kernels import run
+
+engine()
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine("cortex-a72")
+module = binding.parse_assembly(run.inspect_llvm(run.signatures[0]))
+module.triple, module.data_layout = machine.triple, str(machine.target_data)
+for function in module.functions:
+    if function.name.startswith("NRT_") and not function.is_declaration:
+        function.linkage = "available_externally"  # Numba's own, already lowered for this computer
+print(machine.emit_assembly(module))
+"""
+
+
+def test_the_kernels_compile_to_arms_vector_instructions(tmp_path):
+    """`benchmarks/arm.sh` runs them. LLVM ends its process on what a target cannot do."""
+    variables = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
+    assembly = subprocess.check_output([sys.executable, "-c", FOR_ARM], env=variables, text=True)
+    assert re.search(r"fmla\s+v\d+\.4s", assembly)
+
+
 def test_no_garbage_is_collected_while_a_cuda_graph_is_captured(monkeypatch):
     collecting = []
 
@@ -118,7 +144,7 @@ def test_a_notebook_shows_progress_verdicts_and_plots(tmp_path):
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     nbclient.execute(notebook, cwd=tmp_path)
     shown = [[output["data"]["text/html"] for output in cell.outputs] for cell in notebook.cells]
-    assert '<progress value="200" max="200">' in shown[0][0]
+    assert '<progress value="200" max="200">' in shown[0][0] and "done" in shown[0][0]
     titles = ["trust the controller", "trust the model", "trust the controller", "Learning curves"]
     for (*_, result), title in zip(shown, titles, strict=True):
         assert title in result and "<svg" in result
