@@ -195,7 +195,7 @@ def test_an_odd_file_name_gives_a_sound_identifier(stem, name, tmp_path):
 def test_bad_targets_are_refused(tmp_path):
     agent = random_agent("box")
     (tmp_path / "main.h").write_text("mine")
-    for name, message in {"a.pt": r"\.onnx or \.c", 'a".c': "include", "main.c": "main.h"}.items():
+    for name, message in {"a.pt": "fmu or .onnx", 'a".c': "include", "main.c": "main.h"}.items():
         with pytest.raises(mg.InputError, match=message):
             agent.export(tmp_path / name)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("main.h", "mine")]

@@ -94,7 +94,7 @@ class Agent(ControlResult):
         """
         path = Path(path)
         if (ending := path.suffix.lower()) not in (".onnx", ".c", ".fmu"):
-            raise InputError(f"Cannot export to {path}: the name must end in .onnx or .c, or .fmu.")
+            raise InputError(f"Cannot export to {path}: the name must end in .c, .fmu or .onnx.")
         if not self.trained:
             raise InputError("This run has not learned a controller yet. Resume it first.")
         if self.controller is not self.policy:
