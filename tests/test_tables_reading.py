@@ -90,7 +90,9 @@ def test_a_file_with_no_header_keeps_its_first_row(saved, form):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("name", ["T (°C)", "x (µm/s²)", "Füllhöhe", "ângulo"])
 def test_encodings(saved, encoding, name):
-    assert_clean(read(saved(CLEAN.replace("y", name), encoding), states=name, actions="u"))
+    path = saved(CLEAN.replace("y", name), encoding)
+    assert_clean(read(path, states=name, actions="u"))
+    assert read(path, states=1, actions="u").signals.states == (name,)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_utf_8_is_taken_however_odd_its_text(saved):
 
 def test_row_names_and_a_header_of_digits(saved):
     named = '"y","u"\n' + "".join(f'"{k + 1}",{Y[k]},{U[k]}\n' for k in range(3))
-    for text in (named, named.replace(",", " ")):
+    for text in (named, named.replace(",", " "), named.replace('"', ""), named.replace('"3', '"c')):
         assert_clean(read(saved(text), states="y", actions="u"))
     assert_clean(read(saved("x-axis,2,4\nsecond,Volt,Volt\n" + BODY), states="2", actions="4"))
 

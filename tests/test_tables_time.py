@@ -173,12 +173,13 @@ def test_dates_in_aligned_columns(tmp_path):
 @pytest.mark.parametrize(
     ("name", "t", "dt"),
     [
-        *((name, 20 * ROWS, 0.02) for name in ("millis", "Time (ms)", "t_msec", "tempo_ms")),
+        *((name, 20 * ROWS, 0.02) for name in ("millis", "Time (ms)", "timems", "Время, мс")),
         *((name, 20 * ROWS, 2e-5) for name in ("Time [µs]", "TimeUS", "micros")),
         ("elapsed_min", ROWS / 2, 30),
         ("Time (hours)", ROWS / 4, 900),
         ("Time (sec)", 1.7e12 + ROWS, 1),
         ("items", ROWS, 1),
+        ("Time (US/Eastern)", ROWS, 1),
         ("t", 1_700_000_000_000 + 50 * ROWS, 0.05),
         ("t", 1_700_000_000 * 10**9 + 10**8 * ROWS, 0.1),
         ("t", 45_000 + ROWS / 96, 900),
@@ -214,6 +215,8 @@ def test_time_unit_wins_and_settles_a_doubt():
         "%Y.%m.%d, %H:%M:%S",
         "%H:%M:%S %d/%m/%Y",
         "%m/%d  %H:%M:%S",
+        "%d/%m %H:%M",
+        "%y-%m-%d %H:%M",
         "%b %d %H:%M:%S",
         "%a %b %d %H:%M:%S %Y",
         "%a %b %d %H:%M:%S CET %Y",
@@ -229,9 +232,23 @@ def test_spelled_dates_through_the_new_year_in_either_order(form, order):
     assert (data.signals.dt, data.states.ravel().tolist()) == (900, ROWS.tolist())
 
 
+@pytest.mark.parametrize("year", [2023, 2024])
+def test_dates_with_no_year_have_a_leap_day_only_if_they_show_it(year):
+    t = pd.date_range(f"{year}-02-28", periods=len(ROWS), freq="2h")
+    data = log(t.strftime("%m/%d %H:%M:%S"))
+    assert data.lengths.tolist() == [len(ROWS)]
+
+
+def test_a_model_s_data_says_its_sample_time_in_words():
+    assert "39 steps of 15 minutes" in repr(log(NEW_YEAR))
+
+
 def test_time_format():
     assert log(["01/02/2024", "02/02/2024"], time_format="%d/%m/%Y").signals.dt == 86_400
     assert log(NEW_YEAR.strftime("%Hh%M"), time_format="%Hh%M").lengths.tolist() == [len(ROWS)]
+    fields = pd.DataFrame({"d": 1 + ROWS // 24, "h": ROWS % 24, "y": ROWS, "u": 0})
+    data = read(fields, states="y", actions="u", time=["d", "h"], time_format="%d %H")
+    assert (data.signals.dt, len(data.lengths)) == (3600, 1)
     with pytest.raises(InputError, match=r"row 0, column 't': '1\.5' does not fit"):
         log(["1.5", "2.5"], time_format="%H:%M")
 
@@ -290,6 +307,20 @@ def test_rows_with_rounded_or_late_stamps_are_even_samples(t, dt):
     assert data.signals.dt == pytest.approx(dt, rel=0.012)
     assert_array_equal(data.states.ravel(), np.arange(len(t)))
     assert len(data.lengths) == 1
+
+
+def test_stalls_that_follow_each_other_are_no_gaps():
+    random, rows = np.random.default_rng(0), np.arange(20_000)
+    late = random.uniform(5, 15, len(rows)) * (random.random(len(rows)) < 0.02)
+    late[-1] = 15
+    data = log(0.01 * np.maximum.accumulate(rows + late) + 1e-7 * rows)
+    assert data.lengths[0] >= len(rows) - 1
+
+
+def test_a_coarse_sensor_does_not_make_repeated_stamps_one_row():
+    rows = np.arange(600)
+    data = log((1457 + 1.7 * rows).astype(np.float16).astype(float), y=rows // 250)
+    assert (data.signals.dt, data.lengths.tolist()) == (1.7, [600])
 
 
 def test_a_real_gap_among_poor_stamps_is_still_one():

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from modelgrad.data.signals import Signals
+from modelgrad.wording import duration
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,8 +37,9 @@ class Trajectories:
     rejected_rows: Int[np.ndarray, " rejected"] | None = None
 
     def __repr__(self) -> str:
+        each = f" of {duration(self.signals.dt)}" if self.signals.dt else ""
         return (
-            f"Trajectories({self.steps} steps in {len(self.lengths)} episodes, "
+            f"Trajectories({self.steps} steps{each} in {len(self.lengths)} episodes, "
             f"states={list(self.signals.states)}, actions={list(self.signals.actions)})"
         )
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import numpy as np
 import pandas as pd
 from dateutil import parser
+from jaxtyping import Float
 
 from modelgrad.data.tables.numerals import SPELLING, numbers, texts
 from modelgrad.data.tables.table import Table
@@ -13,7 +14,7 @@ from modelgrad.errors import InputError
 
 HOUR, DAY = 3600.0, 86_400.0
 TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": HOUR, "d": DAY}
-UNIT_WORDS = r"(ns|nano) ([uµμ]s|micro) (ms|milli) (s|ss) (min|minute|hh) (h|hr|hour) (d|day)"
+UNIT_WORDS = "ns|nano [uµμ]s|micro|мкс ms|milli|мс s|ss min|minute|hh|мин h|hr|hour d|day"
 # The years 2000 to 2045 in seconds since 1970, and in the days of a spreadsheet and of MATLAB.
 EPOCH, SERIAL_DAYS = (9.4e8, 2.4e9), ((36_526, 53_000), (730_486, 747_000))
 CLOCK_STEPS = np.outer([0.1, 0.2, 0.5, 1, 2, 3, 4, 5, 10, 15, 20, 30], [1, 60, HOUR])
@@ -24,7 +25,7 @@ STAMP = (
 )
 ZONE = r"[(\[].*|[A-Z]\w+/\w+|\b(?!OCT|SAT)(?:[A-Z]{0,4}[TZ]|UTC|MSK)\b"
 # For dates with no year, a leap year. A spreadsheet's durations count from the last day of 1899.
-NO_YEAR, NO_DATE = datetime(1904, 1, 1, tzinfo=UTC), "1899-12-31"
+NO_YEAR, LEAP_DAY, NO_DATE = datetime(1904, 1, 1, tzinfo=UTC), 59, "1899-12-31"
 NOT_A_TIME = "is neither a number nor a date or time. Give time_format if it is one."
 
 
@@ -58,10 +59,10 @@ def _elapsed(moments: pd.Series) -> pd.Series:
 
 def _named_unit(name: str) -> str | None:
     """The finest unit among the name's words."""
-    spaced = re.sub("(?<=[a-z])(?=[A-Z][a-zA-Z])", " ", name).lower()
-    words = re.findall(r"[^\W_]+", re.sub("sec(ond)?s?|of.day", "s", spaced))
+    spaced = re.sub("US/|(?<=[a-z])(?=[A-Z][a-zA-Z])", " ", name).lower()
+    words = re.findall(r"[^\W_]+", re.sub("sec(ond)?s?|of.day", "s", spaced.replace("time", " ")))
     said = zip(TIME_UNITS, UNIT_WORDS.split(), strict=True)
-    return next((unit for unit, stem in said for w in words if re.fullmatch(f"{stem}s?", w)), None)
+    return next((u for u, stem in said for w in words if re.fullmatch(f"({stem})s?", w)), None)
 
 
 def _from_numbers(table: Table, position: int, unit: str | None) -> pd.Series:
@@ -116,28 +117,41 @@ def _from_spelling(table: Table, position: int, stamps: pd.Series, unit: str | N
 def _with_dates(
     table: Table, position: int, stamps: pd.Series, dates: pd.Series, of_day: pd.Series
 ) -> pd.Series:
-    """Read the dates month first and day first, and keep the order that the file bears out."""
+    """Read the dates in each order, and keep the one that the file bears out."""
 
-    def day(date: str, day_first: bool) -> float:
-        day_first = bool(re.match(r"\D*\d\d?\." + r"|\D*\d\d?[/-]" * day_first, date))
+    def day(date: str, first: str) -> float:
+        # Where points part the fields, the month never comes first.
+        marks = {"month": r"\.", "day": "[./-]", "year": "$"}[first]
+        order = {
+            "dayfirst": bool(re.match(rf"\D*\d\d?{marks}", date)),
+            "yearfirst": first == "year",
+        }
         try:
-            return parser.parse(date, default=NO_YEAR, dayfirst=day_first).timestamp()
+            return parser.parse(date, None, default=NO_YEAR, **order).timestamp()
         except (ValueError, OverflowError):
             return np.nan
 
     codes, distinct = pd.factorize(dates)
-    both = [np.array([day(d, first) for d in distinct])[codes] + of_day for first in (False, True)]
-    table.require(position, stamps, both[0].notna(), NOT_A_TIME)
-    if (both[0] - NO_YEAR.timestamp()).between(0, 367 * DAY).all():
-        both = [_unwrapped(each, 366 * DAY) for each in both]
+    days = (np.array([day(date, first) for date in distinct]) for first in ("month", "day", "year"))
+    *both, year_first = (_moments(each[codes], of_day) for each in days)
+    table.require(position, stamps, max(both, key=pd.Series.count).notna(), NOT_A_TIME)
+    both = [each for each in both if each.notna().all()]
     # In the wrong order, a log that runs through midnight skips a month there, or goes back.
-    fitting = [each for each in both if each.sort_values().diff().max() < DAY]
+    fitting = [each for each in (*both, year_first) if np.diff(np.sort(each)).max(initial=0) < DAY]
     fitting = fitting or [each for each in both if not each.diff().min() < 0 < each.diff().max()]
     elapsed, *others = (each - each.min() for each in fitting or both)
     doubt = "is ambiguous: the day or the month may come first. Give time_format, as '%d/%m/%Y'."
     if others and not np.allclose(elapsed, others[0], rtol=0, atol=1):
         raise table.fault(position, stamps, doubt)
     return _without_clock_change(table, elapsed)
+
+
+def _moments(days: Float[np.ndarray, " row"], of_day: pd.Series) -> pd.Series:
+    """Dates that name no year have a leap day only if the log shows it."""
+    if not (abs((day := (days - NO_YEAR.timestamp()) / DAY) - 183) < 184).all():
+        return days + of_day
+    missing = LEAP_DAY not in day.round()
+    return _unwrapped(days - DAY * missing * (day > LEAP_DAY) + of_day, (366 - missing) * DAY)
 
 
 def _unwrapped(time: pd.Series, turn: float) -> pd.Series:

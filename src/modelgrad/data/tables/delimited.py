@@ -23,6 +23,7 @@ from modelgrad.data.tables.table import HEAD_ROWS, WAY_IN, Layout, Page, Table, 
 from modelgrad.errors import InputError
 
 HEAD_BYTES = 1 << 21
+WESTERN = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 SPACES = " "
 # Aligned columns whose names or dates hold single spaces.
 ALIGNED = "  "
@@ -53,9 +54,11 @@ def read_delimited(path: Path, request: Request) -> Table:
     head = head.rstrip(bytes(range(128, 256))) if len(head) == HEAD_BYTES else head
     # A log has too little prose to show its code page, but the names asked for rule out most.
     words = re.findall(r"[^\x00-\x7f]+", str(request))
+    # Lone accents and signs, as in "T (°C)", would pass for halves of Chinese characters.
+    known = IANA_SUPPORTED if words or re.search(rb"[\x80-\xff]{3}", head) else WESTERN
     pages = [
         page
-        for page in IANA_SUPPORTED
+        for page in known
         if all(w.encode(page, "namereplace").removeprefix(BOM_UTF16) in head for w in words)
     ]
     found = charset_normalizer.from_bytes(head, cp_isolation=pages, threshold=math.inf)
@@ -79,8 +82,9 @@ def _read(path: Path, encoding: str, lines: list[str], request: Request) -> Tabl
     separator, header = SEPARATORS[layout.page], layout.header
     first_rows = pages[layout.page][layout.first_row :]
     marks = decimal_marks(pd.Series([cell for row in first_rows[:100] for cell in row], dtype=str))
-    # R writes each row's name in quotes, with no cell for them in the header.
-    if re.match(r'"\d+"', lines[-1]) and all(any(row[len(header.names) :]) for row in first_rows):
+    # R writes each row's name, quoted or counted from 1, with no cell for them in the header.
+    is_named = lines[-1][0] == '"' or all(r[:1] == [str(n)] for n, r in enumerate(first_rows, 1))
+    if is_named and all(any(row[len(header.names) :]) for row in first_rows):
         header = Header(header.source, ["", *header.labels])
     decimal, width = "," if marks == {","} and separator != "," else ".", len(header.names)
     if separator == ";" and not marks:

@@ -68,7 +68,9 @@ def _recover_clock(log: Log, may_refuse: bool) -> bool:
     together = steps < TOGETHER * min(steps.mean(), 1)
     # Rows that were logged twice, or that each carry other columns, hold no new sample.
     moves = np.nan_to_num(abs(np.diff(log.values[~log.is_held])))[:, inner[1:]]
-    if together.any() and (moves[:, together].mean(1) <= moves[:, ~together].mean(1) / 3).all():
+    # A coarse sensor often repeats itself anyway, so there a few such rows show nothing.
+    telling = together.sum() * moves[:, ~together].any(0).mean() > 10
+    if telling and (moves[:, together].mean(1) <= moves[:, ~together].mean(1) / 3).all():
         return False
     # Rounding leaves only a few sizes of step, and no one of them nearly always.
     sizes = np.unique((200 * steps / steps.mean()).round(), return_counts=True)[1]
@@ -97,12 +99,8 @@ def _recover_clock(log: Log, may_refuse: bool) -> bool:
 
 def _gaps(steps: Float[np.ndarray, " row"]) -> Bool[np.ndarray, " row"]:
     """The long steps for which no crowd of rows, just before or after, makes up."""
-    time, reach, gaps = steps.cumsum(), max(len(steps) // 8, 1), np.zeros(len(steps), bool)
-    # Late rows may also catch up bit by bit. Then the least late ones keep to one clock.
-    late = time - steps.mean() * np.arange(len(steps))
-    if np.ptp(np.minimum.reduceat(late, np.arange(0, len(late) - reach, reach))) < steps.max() / 3:
-        return gaps
-    reach = max(reach, min(len(steps) // 4, 10))
+    time, gaps = steps.cumsum(), np.zeros(len(steps), bool)
+    reach = max(len(steps) // 8, min(len(steps) // 4, 10), 1)
     usual = np.median(time[reach:] - time[:-reach]) / reach or steps.mean()
     for _ in range(2):
         tick = np.median(steps[steps > TOGETHER * min(usual, 1)]) if usual else 0
@@ -110,5 +108,9 @@ def _gaps(steps: Float[np.ndarray, " row"]) -> Bool[np.ndarray, " row"]:
         before = rows - np.searchsorted(time, time[rows - 1] - steps[rows] / 4)
         after = np.searchsorted(time, time[rows] + steps[rows] / 4) - rows
         gaps[rows] = np.maximum(before, after) * usual < 0.7 * steps[rows]
+        # Late rows may also catch up bit by bit. Then the least late ones keep to one clock.
+        late = pd.Series(time - usual * np.arange(len(steps)))
+        then, now = (each.rolling(LONGEST_BURST, 1).min() for each in (late.shift(), late[::-1]))
+        gaps &= (now - then > steps / 2).to_numpy()
         usual = steps[~gaps].mean()
     return gaps
