@@ -60,8 +60,9 @@ class PredictionError:
     ) -> Scored:
         segments = segments or self.segments(cell.delays)
         fit = self.budget.refine(cell, segments, segments.valid, steps, penalty, damping=1e-4)
-        if cell.loads and not cell.width and not fit.cell.observes_stably:
-            # Where there is no load, its gain may turn negative. That fits noise, and too surely.
+        # An observer whose errors grow can fit the noise, and too surely.
+        overfits = not cell.width and not fit.cell.observes_stably
+        if overfits and cell.loads:
             return self.fit(fit.cell.unloaded(), penalty, steps, segments)
         cell, errors = fit.cell, abs(segments.errors(fit.cell)[segments.valid])
         # As in the fit, an outlier counts in proportion.
@@ -73,7 +74,7 @@ class PredictionError:
         # No real rig is of finite order, so a long log must not be charged less for its size.
         charge = max(math.log(len(errors)), RECIPE.log.least_charge * len(errors))
         misfit = len(errors) * np.log(variances + EXACT**2).sum()
-        return Scored(cell, misfit + charge * weights, penalty)
+        return Scored(cell, misfit + charge * weights * (3 if overfits else 1), penalty)
 
     def actions_matter(self, best: Scored) -> bool:
         """Free runs can follow a drift by chance. One-step errors cannot be fooled so."""
