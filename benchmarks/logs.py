@@ -1,4 +1,4 @@
-"""Free-run error of `fit` on four public logs, with default settings.
+"""Free-run error of `fit` on six public logs, with default settings.
 
     python benchmarks/logs.py FOLDER [--logs tanks,disk] [--seeds 0,1,2]
 
@@ -8,6 +8,8 @@ FOLDER holds the logs as their authors published them:
     silverbox/SNLS80mV.csv                       T. Wigren, J. Schoukens
     unbalanced_disk/training-val-test-data.csv   G. Beintema
     emps/DATA_EMPS.mat, DATA_EMPS_PULSES.mat     A. Janot, M. Gautier, M. Brunot
+    building_heating/demo_data.csv               C. Zagoni
+    aeropendulum/dados_14_drone.csv and 14_drone_seq_20260529_195254.csv    H. Ayala
 
 A model is fitted to the training part alone. It then simulates the test part from its inputs and
 its first few outputs, and the root-mean-square error of the rest is reported.
@@ -26,7 +28,7 @@ import modelgrad as mg
 
 
 class Benchmark(NamedTuple):
-    # Each part is a table of the input and the output.
+    # Each part is a table of the input, the output and any disturbances.
     parts: Callable[[Path], tuple[np.ndarray, np.ndarray]]
     given: int
     unit: str
@@ -58,22 +60,38 @@ def emps(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     return columns(training, "vir", "qm"), columns(test, "vir", "qm")
 
 
+def building(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    rows = pd.read_csv(folder / "building_heating/demo_data.csv")[["Ph", "Ti", "Ta"]].to_numpy()
+    return rows[:600], rows[600:]
+
+
+def aeropendulum(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    names = "dados_14_drone.csv", "14_drone_seq_20260529_195254.csv"
+    training, test = (
+        columns(folder / "aeropendulum" / name, "u_pct", "angulo_deg") for name in names
+    )
+    return training, test
+
+
 BENCHMARKS = {
     "tanks": Benchmark(tanks, 50, "V", 1),
     "silverbox": Benchmark(silverbox, 50, "mV", 1000),
     "disk": Benchmark(disk, 50, "rad", 1),
     "emps": Benchmark(emps, 20, "mm", 1000),
+    "building": Benchmark(building, 50, "K", 1),
+    "aeropendulum": Benchmark(aeropendulum, 50, "degrees", 1),
 }
 
 
 def as_log(rows: np.ndarray) -> mg.Trajectories:
     """In these records an output may depend on the input of its own row, which so moves up one."""
-    table = pd.DataFrame({"u": np.append(rows[1:, 0], rows[-1, 0]), "y": rows[:, 1]})
-    return mg.read(table, states=["y"], actions=["u"])
+    table = pd.DataFrame(rows)
+    table[0] = np.append(rows[1:, 0], rows[-1, 0])
+    return mg.read(table, states=[1], actions=[0], disturbances=list(table.columns[2:]))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Free-run error of fit on four public logs.")
+    parser = argparse.ArgumentParser(description="Free-run error of fit on six public logs.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--logs", default=",".join(BENCHMARKS))
     parser.add_argument("--seeds", default="0,1,2")
@@ -87,7 +105,9 @@ def main() -> None:
             started = time.process_time()
             model = mg.fit(training, seed=seed)
             seconds.append(time.process_time() - started)
-            misses = (model.simulate(test.states[:given], test.actions) - test.states)[given:]
+            disturbances = test.disturbances if test.disturbances.size else None
+            run = model.simulate(test.states[:given], test.actions, disturbances)
+            misses = (run - test.states)[given:]
             errors.append(per_file_unit * np.sqrt(np.mean(misses**2)))
         median, each = np.median(errors), ", ".join(f"{error:.3g}" for error in errors)
         print(f"| {name} | {median:.3g} {unit} | {each} | {np.median(seconds):.0f} |", flush=True)

@@ -147,7 +147,7 @@ def test_a_noisy_sensor_that_sticks_is_found_before_anything_moves(agent):
     assert "'y' jumped to or stuck at" in str(controller.fault)
 
 
-@pytest.mark.parametrize(("power", "first"), [(0, 0), (50, 150), (50, 205)])
+@pytest.mark.parametrize(("power", "first"), [(0, 0), (50, 150), (50, 203)])
 def test_a_clean_sensor_that_sticks_is_found_once_the_action_must_show(agent, power, first):
     """From the start, while the controller is calm, and in the middle of a move."""
     course = [60] * 200 + [75] * 100

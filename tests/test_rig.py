@@ -222,13 +222,13 @@ def test_an_unusable_model_is_refused_with_the_experiment_to_run():
         ({"track": ["t"]}, "Did you mean 'T'"),
         ({"track": ["T", "T"]}, "twice"),
         ({"track": 3}, "list of states"),
-        ({"method": "mpc"}, "use 'gradient'"),
+        ({"method": "mpc", "reward": lambda T: T}, "as an expression"),
         ({"bounds": (0, 100)}, "dict by name"),
         ({"bounds": {"heatr": (0, 1)}}, "Did you mean 'heater'"),
         ({"bounds": {"heater": 5}}, "a pair"),
         ({"bounds": {"heater": (9, 1)}}, "low below high"),
         ({"bounds": {"heater": (0, np.inf)}}, "finite number"),
-        ({"limits": {"T": (None, "60")}}, "finite number"),
+        ({"limits": {"T": (None, "60")}}, "'60', which is no schedule"),
         ({"limits": {"heater": (0, 1)}}, "limits cannot name 'heater'"),
         ({"rates": {"heater": 0}}, "above 0"),
         ({"weights": {"T": np.nan}}, "finite number"),
@@ -258,7 +258,37 @@ def test_the_logs_filters_are_the_regulators():
         np.testing.assert_allclose(gaps.view(4, 2), expected[1:], atol=1e-7)
 
 
-def test_one_follow_far_from_the_set_point_costs_little(agent):
-    fresh = closed_loop(agent, [50] * 60)[0]
-    followed = closed_loop(agent, [50] * 60, state=agent.follow([30, 20, 50], [0], None))[0]
-    assert abs(followed - 50).sum() < 1.6 * abs(fresh - 50).sum()
+@pytest.mark.parametrize("heaters", [1, 2])
+def test_one_follow_far_from_the_set_point_costs_little(heaters):
+    """Slow blocks with lagging sensors, which warm each other, on their way from 20 to 40."""
+
+    def run(decide, rows):
+        blocks, sensors, log = np.full(heaters, 20.0), np.full(heaters, 20.0), []
+        for row in range(rows):
+            log.append(np.r_[sensors, power := decide(row, sensors)])
+            blocks = blocks + (20 + 0.45 * power + 0.15 * power[::-1] - blocks) / 50
+            sensors = sensors + (blocks - sensors) / 6
+        return np.array(log)
+
+    random, names = np.random.default_rng(0), [f"{n}{i}" for n in "Tu" for i in range(heaters)]
+    steps = random.uniform(0, 100, (50, heaters)).repeat(30, 0)
+    log = pd.DataFrame(run(lambda row, _: steps[row], 1500), columns=names)
+    log[names[:heaters]] += random.normal(0, 0.05, (1500, heaters))
+    model = mg.fit(
+        mg.read(log, states=names[:heaters], actions=names[heaters:]), updates=300, **SMALL
+    )
+    agent = mg.control(
+        model, track=names[:heaters], bounds=dict.fromkeys(names[heaters:], (0, 100)), updates=200
+    )
+
+    def error(state):
+        def decide(row, sensors):
+            nonlocal state
+            action, state = agent.predict([*sensors, *[40] * heaters], state)
+            return action
+
+        return abs(run(decide, 300)[:, :heaters] - 40).mean()
+
+    assert error(agent.follow([20] * heaters + [40] * heaters, [0] * heaters, None)) < 1.25 * error(
+        None
+    )

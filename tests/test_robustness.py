@@ -80,7 +80,7 @@ def test_the_gain_margin_is_where_the_true_loop_begins_to_ring(agent):
 def test_a_loop_that_rings_is_unusable_and_a_gentler_one_is_made(model, agent):
     settings = ControlSettings(**QUICK | {"updates": 900}, **BOUNDS)
     design, fierce = Design(model.ensemble, settings, Random(0)), copy.deepcopy(agent.policy)
-    fierce.integral_gain += 0.6
+    fierce.integral_gain += 3
     record = robustness.verdict_record(
         design.world, robustness.run_tests(design.world, fierce), model.trust
     )

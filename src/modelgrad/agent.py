@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from modelgrad import runs
 from modelgrad.compute.capture import engine
-from modelgrad.compute.runtime import learning
+from modelgrad.compute.runtime import Random, learning
 from modelgrad.controllers.methods import task_return
 from modelgrad.controllers.mpc import Planner
 from modelgrad.controllers.policy import Policy
@@ -19,7 +19,11 @@ from modelgrad.deployment.safeguards import unasked_safe
 from modelgrad.deployment.standalone import Standalone
 from modelgrad.errors import InputError
 from modelgrad.model import Model
+from modelgrad.regulation.design import rig_world
+from modelgrad.regulation.planning import RigPlanner
+from modelgrad.regulation.regulator import Regulator
 from modelgrad.results import ControlResult, evidence_of
+from modelgrad.settings import ControlSettings
 from modelgrad.storage import PathLike
 
 
@@ -55,6 +59,10 @@ class Agent(ControlResult):
         """What acts: the policy, or for `mpc` a planner that starts from the policy."""
         if self.method != "mpc" or self.model is None:
             return self.policy
+        if isinstance(self.policy, Regulator):
+            settings = ControlSettings.of(self.settings)
+            rig = rig_world(self.model.ensemble, settings, Random(settings.seed), rivals=False)
+            return RigPlanner(rig, self.policy)
         ensemble, discount = self.model.ensemble, self.settings.get("discount")
         objective = task_return(ensemble, self.critic is not None, discount)
         world = World(ensemble, ensemble.replay(), objective)
@@ -66,13 +74,17 @@ class Agent(ControlResult):
         state: State | None = OWN,
         episode_start: Any = None,
         deterministic: bool = True,
+        future: Any = None,
     ) -> tuple[Any, State | None]:
         """The action for one observation or a batch, and the `state` to pass to the next call.
 
         Calls that leave out `state` go on from each other, and None starts afresh. A bad reading
         never reaches the action. Five in a row raise `SensorFault`.
+
+        With a preview, `future` has the disturbances, schedules and set points of the coming rows.
+        Where it is missing, short or NaN, the last value holds.
         """
-        return self._predictor.predict(observation, state, episode_start, deterministic)
+        return self._predictor.predict(observation, state, episode_start, deterministic, future)
 
     def follow(self, observation: Any, applied: Any, state: State | None = OWN) -> State | None:
         """The next `state`, when something else chose the action that was `applied`.

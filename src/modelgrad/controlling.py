@@ -24,7 +24,7 @@ from modelgrad.results import Metrics
 from modelgrad.settings import ControlSettings
 
 # Any of these asks for a regulator, even in an environment's model.
-REGULATOR_OPTIONS = ("track", "bounds", "rates", "limits", "settle", "weights")
+REGULATOR_OPTIONS = ("track", "bounds", "rates", "levels", "dwell", "limits", "settle", "weights")
 
 
 @learning()
@@ -43,7 +43,7 @@ def control(model: Model, **options: Any) -> Agent:
     metrics: Metrics = []
     asked = (getattr(settings, name) is not None for name in REGULATOR_OPTIONS)
     with learning(settings.eager):
-        if model.signals.interface and not any(asked):
+        if model.signals.interface and not (any(asked) or settings.preview):
             settings = resolved(settings, model.signals)
             policy, critic = _learn_network(imagined, settings, width, random, metrics)
             guard = for_network(model.data, settings)

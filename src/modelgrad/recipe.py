@@ -170,17 +170,18 @@ class RegulatorRecipe(NamedTuple):
     width: int = 32
     rows: int = 48
     learning_rate: float = 0.01
+    haste: float = 3.0  # the network may change the integrator's speed by e to this power
     paces: int = 5  # a rollout lasts this many times the rig's pace,
     horizon: tuple[int, ...] = (60, 300)  # within these numbers of rows
     generations: int = 14  # of the search for a PID to start from
-    # The steepest slope of one rollout's cost that counts, across an action's range.
     attempts: int = 3  # designs that are tried while the margins are thin,
     softening: float = 1.6  # each for a rig that differs this many times more from its model
+    strays: float = 0.001  # the mean distance past a limit that moves, as a share of the range
     retreat: float = 0.5  # an overshoot of up to this many deviations is met by aiming lower
     # Beyond where straying costs, as shares of a state's range: no gradient, and then no motion.
     fences: tuple[float, float] = (0.1, 1.0)
-    steepest: float = 20.0
-    margin: float = 0.02  # the share of a state's range that is kept clear of a limit,
+    steepest: float = 20.0  # slope of one rollout's cost that counts, across an action's range
+    margin: float = 0.02  # the share of a state's range that is kept clear of a fixed limit,
     margin_noise: float = 3.0  # plus these deviations of its noise
     beyond: tuple[float, float] = (0.03, 1.0)  # set points pass the log by a share of its range:
     straight: float = 0.05  # this over the change in the gain's logarithm, within those two
@@ -188,12 +189,18 @@ class RegulatorRecipe(NamedTuple):
     load: float = 0.02  # the usual size of a load, as a share of an action's range
     lag: float = 0.05  # the most lag that is added, as a share of the rig's pace
     least_noise: float = 0.003  # added to each sensor, as a share of the state's span
+    precise: float = 0.001  # with less noise than this share, that and the fine costs shrink too,
+    finest: float = 0.2  # down to this share of themselves
     first_stride: float = 0.1  # the size of the first steps, on a rig that does not settle
+    leaps: tuple[float, ...] = (100, 0.6, 0.4, 0.28, 0.2, 0.14)  # of its set points, that are tried
+    shortening: float = 1.3  # and their factor, while the loop overshoots a limit
     mistimed: float = 0.3  # the share whose timing is off by up to a step either way
     late: float = 0.08  # the share that is a whole step late
     moving: float = 0.05  # the share that starts in the midst of the log's motion
     burdened: float = 0.3  # the share that starts with a load
     fresh: float = 0.3  # the share that starts with an empty memory
+    sweeping: float = 0.35  # the share whose set points move all the time,
+    sweeps: tuple[float, float] = (1.0, 8.0)  # with this many times the rig's pace between turns
     quiet: float = 0.25  # the share with nothing after the first step, so that slow tails are seen
     # Updates times the horizon, which keeps the running time about the same on any rig.
     steps: Mapping[str, int] = _by_method(gradient=150_000, cem=6_000, reinforce=60_000)
@@ -202,10 +209,32 @@ class RegulatorRecipe(NamedTuple):
     authority: Mapping[str, float] = _by_method(gradient=0.5, cem=0.05, reinforce=0.05)
 
 
+class AheadRecipe(NamedTuple):
+    """Training with schedules or a preview. Sizes are in a column's deviations."""
+
+    effort: int = 2  # the multiple of a plain regulator's updates
+    as_logged: float = 0.3  # the share of rollouts whose known columns are those of the log
+    held: float = 0.1  # and the share in which they never change
+    cuts: float = 3.0  # in the others, a schedule is pieced together at about this many places,
+    tempo: float = 0.3  # played faster or slower by about this logarithm,
+    shift: float = 0.3  # and each piece or disturbance is moved by about this,
+    limit_shift: float = 0.04  # or a limit by this share of its state's range
+    forecast_error: float = 0.7  # of a disturbance at the preview's end, at most
+    short: float = 0.05  # the share whose preview is short or missing
+    known_size: float = 2.0  # at which a known column begins to matter to the network,
+    headroom_size: float = 0.5  # and the distance to a limit,
+    reference_size: float = 2.0  # and a coming set point, in proportional bands for each pace
+    plans: int = 16  # candidates in each of `iterations` at every step of `mpc`
+    iterations: int = 2
+    plan_horizon: tuple[int, int] = (20, 100)  # twice the pace, or the preview, within these rows
+    plan_spread: float = 0.15  # of the first draws, as a share of an action's range
+
+
 class CostRecipe(NamedTuple):
     """What a regulator pays. The unit is an error of a tracked state's whole span."""
 
     trespass: float = 35.0  # for passing a limit by a state's whole range
+    outside: float = 16.0  # the same in each row, for a limit that moves
     stray: float = 2.0  # for leaving the data by as much,
     leeway: float = 0.15  # beyond this share of the range
     near: float = 0.03  # errors under this count extra, so that small steps are not ignored
@@ -230,6 +259,7 @@ class Recipe(NamedTuple):
     search: SearchRecipe = SearchRecipe()
     log: LogRecipe = LogRecipe()
     regulator: RegulatorRecipe = RegulatorRecipe()
+    ahead: AheadRecipe = AheadRecipe()
     cost: CostRecipe = CostRecipe()
 
     def to_json(self) -> dict[str, dict]:

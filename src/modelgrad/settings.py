@@ -12,6 +12,9 @@ METHODS = ("gradient", "mpc", "cem", "reinforce")
 BY_GRADIENT = METHODS[:2]
 
 Range = tuple[float | None, float | None]
+# An end of a limit may also be the name of a column.
+Limit = tuple[float | str | None, float | str | None]
+LONGEST_PREVIEW = LONGEST_DWELL = 1000
 
 
 def setting(
@@ -179,7 +182,18 @@ class ControlSettings(UpdateSettings, MethodSettings):
     )
     bounds: Mapping[str, Range] | None = setting(None, "The range of each action.")
     rates: Mapping[str, float] | None = setting(None, "The most an action may change in one step.")
-    limits: Mapping[str, Range] | None = setting(None, "Ranges that states must stay within.")
+    levels: Mapping[str, Sequence[float]] | None = setting(
+        None, "The only values that an action can take, such as 0 and 1 for a relay."
+    )
+    dwell: Mapping[str, int | tuple[int, int]] | None = setting(
+        None, "The fewest rows between two switches, or a pair: the fewest on, and off."
+    )
+    limits: Mapping[str, Limit] | None = setting(
+        None, "Ranges that states must stay within. An end may name a schedule."
+    )
+    preview: int = setting(
+        0, "Coming rows of the known columns that it is shown.", between=(0, LONGEST_PREVIEW)
+    )
     settle: float | None = setting(None, "The wanted settling time, in rows.")
     weights: Mapping[str, float] | None = setting(
         None, "How much a tracked state's error, or an action's movement, counts."

@@ -71,7 +71,9 @@ def simulate(model: Model, source: Any, *, start: int | None = None, **reading: 
     if not isinstance(start, Integral) or start < 1:
         raise InputError(f"start must be a whole number of at least 1, not {start!r}.")
     is_read = isinstance(source, Trajectories)
-    data = source if is_read else read(source, **{**model.signals.reading, **reading})
+    data = (
+        source if is_read else read(source, **{**model.signals.reading, "schedules": (), **reading})
+    )
     _check_fit(model, data)
     if data.lengths.max() <= start:
         raise InputError(

@@ -32,7 +32,7 @@ def reach(world: RigWorld) -> list[str]:
     """Sentences on the set points that can be held, and on the limits' margins."""
     plant, task, scale = world.plant, world.task, world.model.scaling.states
     names, limits, notes = world.model.signals.states, world.limits, []
-    for end, state in zip(*np.nonzero(np.isfinite(limits.aims)), strict=True):
+    for end, state in zip(*np.nonzero(np.isfinite(limits.aims) & ~task.moving), strict=True):
         aim = limits.aims[end, state] * scale.unit[state] + scale.centre[state]
         notes.append(
             f"To keep {names[state]} {('above', 'below')[end]} {task.limits[end, state]:g}, the "
@@ -85,8 +85,8 @@ def responses(world: RigWorld, regulator: Regulator, pid: Regulator) -> dict[str
             for each in (states, rollout.actions[steps + 1 :])
         )
         return {
-            "states": _listed(model.scaling.states.restore(states.mT).mT[:, shown]),
-            "actions": _listed(model.scaling.actions.restore(actions.mT).mT),
+            "states": listed(model.scaling.states.restore(states.mT).mT[:, shown]),
+            "actions": listed(model.scaling.actions.restore(actions.mT).mT),
         }
 
     limited = np.flatnonzero(np.isfinite(world.task.limits).any(0)).tolist()
@@ -95,14 +95,14 @@ def responses(world: RigWorld, regulator: Regulator, pid: Regulator) -> dict[str
         "stage": "responses",
         "cases": list(CASES),
         "states": [model.signals.states[state] for state in shown],
-        "set_points": _listed(model.scaling.states.restore(ends[1])[tracked]),
+        "set_points": listed(model.scaling.states.restore(ends[1])[tracked]),
         "limits": [
             [end for end in pair if np.isfinite(end)]
-            for pair in world.task.limits.T[shown].tolist()
+            for pair in np.where(world.task.moving, np.inf, world.task.limits).T[shown].tolist()
         ],
         "controller": played(regulator),
         "pid": played(pid),
-        "pid_gains": _listed(_pid_gains(world, pid)),
+        "pid_gains": listed(_pid_gains(world, pid)),
     }
 
 
@@ -125,7 +125,7 @@ def _pid_gains(world: RigWorld, pid: Regulator) -> Float[np.ndarray, "tracked ac
     return gains * np.outer(scaling.states.gain[places.tracked], scaling.actions.unit)[..., None]
 
 
-def _listed(values: np.ndarray) -> list:
+def listed(values: np.ndarray) -> list:
     """With no more digits than float32 has, to keep the run's metrics short."""
     return values.astype(np.float32).astype(str).astype(float).tolist()
 

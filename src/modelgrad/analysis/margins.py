@@ -53,7 +53,8 @@ def loops(
 ) -> list[Loop]:
     """The loop at each row's point."""
     action, size = regulator(observation, memory, None).action, dynamics.carry_size
-    disturbances, count = regulator.layout.split(observation)[1], action.shape[1]
+    disturbances = regulator.layout.split(observation).known[:, : dynamics.input_sizes[1]]
+    count = action.shape[1]
     rigs = jacobian(lambda *inputs: dynamics.step(*inputs)[0], [carry, action, disturbances], size)
     laws = jacobian(
         lambda *inputs: torch.cat(regulator(*inputs, None)[:2], -1),

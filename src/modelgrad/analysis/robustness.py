@@ -10,9 +10,10 @@ from jaxtyping import Bool, Complex, Float
 from scipy.signal import detrend
 
 from modelgrad.analysis.closed_loop import hold_time
+from modelgrad.analysis.course import course_length, play
 from modelgrad.analysis.margins import FREQUENCIES, Margins, loops, margins
 from modelgrad.analysis.verdict import Trust
-from modelgrad.controllers.world import imagine
+from modelgrad.controllers.world import Rollout, imagine
 from modelgrad.models.dynamics import BOUND
 from modelgrad.recipe import RECIPE
 from modelgrad.regulation.regulator import Regulator
@@ -27,8 +28,12 @@ STEPS = np.array([[0.02, 0.98], [0.98, 0.02], [0.02, 0.5], [0.98, 0.75], [0.5, 0
 SWING = 0.05
 # It is sluggish if it ends this share of the range from its set point.
 LEFT = 0.15
+# A limit may jump, so it can be passed by this share of a state's range before that counts.
+STRAYS = 0.02
 # A mode grows if it does so by this share in a row.
 GROWS = 1e-3
+# The rig alone must also grow by this share at its own pace. Sticking looks like slow growth.
+RUNS_AWAY = 0.2
 EXPERIMENT = (
     "Log the rig again with larger and more frequent steps, over the range that you need, and fit "
     "again. `modelgrad excite` writes such a signal, which can be added to a controller's output."
@@ -45,6 +50,8 @@ class LoopTest:
     extremes: Float[np.ndarray, "2 state"]
     # How far those lie past the limits.
     trespass: Float[np.ndarray, "2 state"]
+    # How far a state passes a limit that moves: at worst and on average, as shares of its range.
+    strayed: Float[np.ndarray, "worst_or_mean state"]
     # Whether too much of the step was left at the end, although no action was at a bound.
     sluggish: Bool[np.ndarray, " row"]
     # Where the rig runs away by itself.
@@ -63,19 +70,33 @@ class LoopTest:
         return bool(self.trespass.max() > RECIPE.regulator.retreat)
 
     @property
+    def straying(self) -> float:
+        """Above 1 if limits that move are passed by too much."""
+        return float(self.strayed[1].max() / RECIPE.regulator.strays)
+
+    @property
+    def thinness(self) -> float:
+        """Above 1 if the margins are too thin."""
+        worst = np.maximum(np.subtract(self.worst, [1, 0, 0]), 1e-3)
+        return float((np.subtract(ENOUGH, [1, 0, 0]) / worst).max())
+
+    @property
     def shortfall(self) -> float:
-        """Below 1 if the margins are enough, and the more above it the worse the loop is."""
+        """Below 1 if the loop is good enough, and the more above it the worse the loop is."""
         if self.unstable.any():
             return 1000 + self.unstable.mean()
         if self.overshoots:
             return 999 + math.tanh(self.trespass.max() / 10)
-        worst = np.maximum(np.subtract(self.worst, [1, 0, 0]), 1e-3)
-        return float(min((np.subtract(ENOUGH, [1, 0, 0]) / worst).max(), 998))
+        return min(max(self.thinness, self.straying), 998)
 
 
 @torch.no_grad()
 def run_tests(world: RigWorld, regulator: Regulator) -> LoopTest:
-    """Play each step on each model, once without noise and load and once with them."""
+    """Play each step on each model, once without noise and load and once with them.
+
+    A switch never rests, so stability is that of its mean, while the limits see its ripple too.
+    """
+    switching, regulator = regulator, regulator.relaxed()
     model, plant, tracked = world.model, world.plant, world.task.tracked
     (low, high), members, steps = world.limits.offered, model.architecture.members, hold_time(world)
     places = np.tile(STEPS.T, 2 * members)[..., None]
@@ -97,7 +118,16 @@ def run_tests(world: RigWorld, regulator: Regulator) -> LoopTest:
         memory[~noisy],
     )
 
-    states = carries[steps // 2 :, :, : len(plant.noise)].nan_to_num(BOUND).double().cpu().numpy()
+    def states_of(rollout: Rollout) -> Float[np.ndarray, "time row state"]:
+        return (
+            rollout.carries[steps // 2 :, :, : len(plant.noise)]
+            .nan_to_num(BOUND)
+            .double()
+            .cpu()
+            .numpy()
+        )
+
+    states = states_of(rollout)
     focus, tail = tracked or slice(None), states[-steps // 2 :, ~noisy]
     swings = np.ptp(detrend(tail, 0), axis=0) > SWING * np.maximum(plant.spans, plant.widths)
     far = abs(tail[-1] - plant.vouched.mean(0)) > np.ptp(plant.vouched, axis=0) / 2 + plant.widths
@@ -110,25 +140,43 @@ def run_tests(world: RigWorld, regulator: Regulator) -> LoopTest:
         for each in steady
         for action in np.flatnonzero(each.K.any(1)).tolist()
     ]
-    extremes = np.stack([states.min((0, 1)), states.max((0, 1))])
+    if switching.switches:
+        states = states_of(imagine(world, switching, scenario, None))
+    visited, strayed = states.reshape(-1, states.shape[-1]), np.zeros((2, states.shape[-1]))
+    if world.task.looks_ahead:
+        along = play(world, switching, course_length(world))
+        beyond = np.where(world.task.moving[:, None, None], -along.headroom, 0).clip(0).sum(0)
+        visited = np.vstack([visited, *along.states])
+        strayed = np.stack([beyond.max((0, 1)), beyond.mean((0, 1))]) / plant.widths
+    extremes = np.stack([visited.min(0), visited.max(0)])
     left = abs(tail[-1][:, tracked] - course[-1, ~noisy])
     return LoopTest(
         course[-1, ~noisy],
         unstable,
         extremes,
-        ((extremes - world.limits.given) * [[-1], [1]]).clip(0),
+        ((extremes - world.limits.given) * [[-1], [1]]).clip(0) * ~world.task.moving,
+        strayed,
         (left > LEFT * (high - low)).any(1) & [each.K.any(1).all() for each in linear],
-        np.array([each.growth(closed=False) > GROWS for each in linear]),
+        np.array(
+            [
+                each.growth(closed=False) > max(GROWS, RUNS_AWAY / max(plant.pace, 10))
+                for each in linear
+            ]
+        ),
         np.reshape(np.array(responses, complex), (-1, len(FREQUENCIES))),
         np.reshape(list(map(margins, responses)), (-1, 3)),
     )
 
 
-def verdict_record(world: RigWorld, test: LoopTest, trust: Trust) -> dict[str, Any]:
+def verdict_record(
+    world: RigWorld, test: LoopTest, trust: Trust, plans: bool = False
+) -> dict[str, Any]:
     """A line for the agent's metrics: the verdict, and what the report shows of the test."""
     names, scale, worst = world.model.signals.states, world.model.scaling.states, test.worst
     models = f"the {world.model.architecture.members} models that the data cannot rule out"
-    flaws, doubts, facts = [], [], []
+    doubts: list[str] = []
+    facts: list[str] = []
+    flaws = []
     if test.unstable.any():
         flaws.append(
             f"The loop swings or runs away in {test.unstable.sum()} of {len(test.unstable)} tests "
@@ -137,15 +185,27 @@ def verdict_record(world: RigWorld, test: LoopTest, trust: Trust) -> dict[str, A
     for end, state in zip(*np.nonzero(test.trespass), strict=True):
         reached, limit = scale.restore(test.extremes)[end, state], world.task.limits[end, state]
         flaws.append(f"{names[state]} reaches {reached:.4g}, past {limit:g}, on one of {models}.")
+    for state in np.flatnonzero(test.strayed[0] > 0):
+        most, usual = test.strayed[:, state]
+        found = flaws if usual > STRAYS else doubts if most > STRAYS else facts
+        found.append(
+            f"Through stretches of the log, {names[state]} passes a limit that moves by up to "
+            f"{most * world.plant.widths[state] * scale.unit[state]:.2g}, on one of {models}."
+        )
     if not flaws:
-        facts.append(f"The loop is stable and within its limits on all of {models}.")
+        limits = "fixed limits" if test.strayed.any() else "limits"
+        facts.insert(0, f"The loop is stable and within its {limits} on all of {models}.")
     if not flaws and len(test.margins):
         gain, phase, delay = (number(each) if each < 1e6 else "any" for each in worst)
         facts.append(f"Its least margins: gain {gain} times, phase {phase}°, delay {delay} rows.")
-    if test.shortfall > 1:
+    if test.thinness > 1:
         doubts.append("Its margins are thin. Try small steps first, and stop if the loop rings.")
     if test.sluggish.any():
         doubts.append(f"It is slow to reach its set point{_where(world, test, test.sluggish)}.")
+    if plans:
+        doubts.append(
+            "These tests are of the policy that the planner departs from. Try small steps first."
+        )
     doubts += trust.reasons[: trust.verdict != "good"]
     if test.rig_unstable.mean() > 0.1:
         facts.append(

@@ -54,7 +54,8 @@ def judge(model: Ensemble, signs: Mapping[str, int] | None) -> Trust:
     needed = min(max(SHORTEST_HOLD, is_log * model.settling // 2), tried)
     holding = f"On held-out data, predictions hold for {holds} of the {tried} steps tried."
     doubts, facts = [], [holding]
-    if not _beats_holding(runs, needed):
+    # Any free run of an unstable rig soon diverges, so a few steps may show it too.
+    if not (_beats_holding(runs, needed) or _beats_holding(runs, min(needed, 3))):
         holds, facts = 0, []
         doubts = [
             "On held-out data it predicts no better than holding the last value, so nothing there "

@@ -12,12 +12,12 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 import click
 
 from modelgrad.errors import InputError
-from modelgrad.settings import Range, Settings
+from modelgrad.settings import Limit, Range, Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-# NAME=VALUE, where the name may hold "=" or commas, and the value one comma, as in "heater=0,100".
-PAIR = re.compile(r"\s*(.+?)\s*=([^=,]*(?:,[^=,]*)?)(?:,|$)")
+# NAME=VALUE, where the name may hold "=" or commas, and so may the value, as in "heater=0,100".
+PAIR = re.compile(r"\s*(.+?)\s*=([^=,]*(?:(?:,[-+.\d\s]+)+|,[^=,]*)?)(?:,|$)")
 # A comma that is not within brackets, as the one in "Flow (l, total)" is.
 OUTER_COMMA = re.compile(r",(?![^()\[\]]*[)\]])")
 
@@ -127,6 +127,20 @@ def _range(text: str) -> Range:
     return low, high
 
 
+def _limit(text: str) -> Limit:
+    def end(word: str) -> float | str | None:
+        with suppress(ValueError):
+            return float(word)
+        return word.strip() or None
+
+    low, high = map(end, re.split("[:,]", text))
+    return low, high
+
+
+def _numbers(text: str) -> list[float]:
+    return list(map(float, re.split("[:,]", text)))
+
+
 def _span(text: str) -> int | tuple[int, ...]:
     ends = tuple(map(int, re.split("[:,]", text)))
     return ends if len(ends) > 1 else ends[0]
@@ -142,5 +156,8 @@ VALUES: dict[Any, tuple[str, Callable[[str], Any]]] = {
     int: ("INTEGER", _whole),
     float: ("NUMBER", float),
     Range: ("LOW:HIGH", _range),
+    Limit: ("LOW:HIGH", _limit),
+    Sequence[float]: ("A:B[:C...]", _numbers),
+    int | tuple[int, int]: ("ROWS[:ROWS]", _span),
     tuple[int, int]: ("SHORTEST[:LONGEST]", _span),
 }

@@ -8,6 +8,7 @@ READING: dict[str, tuple[Any, str]] = {
     "states": (Columns, 'The measured columns. With a short name: "T=Temperature (degC)".'),
     "actions": (Columns, "The columns that a controller will set."),
     "disturbances": (Columns, "Measured inputs that no controller can set."),
+    "schedules": (Columns, "Known columns, such as a price, for rewards and limits."),
     "reward": (str, "The column with the reward that each row's action earned."),
     "time": (Columns, "The column that says when each row was taken, or two, as Date,Time."),
     "time_unit": (str, "ns, us, ms, s, min, h or d, where the time's name or size does not say."),

@@ -1,5 +1,8 @@
 """Model-predictive control: plan with the cross-entropy method at every step."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -11,7 +14,25 @@ from modelgrad.controllers.returns import lambda_returns
 from modelgrad.controllers.world import Scenario, World, imagine
 from modelgrad.recipe import RECIPE
 
+Plan = Float[Tensor, "time output"]
 Plans = Float[Tensor, "candidate time output"]
+
+
+def search(
+    score: Callable[[Plans], Float[Tensor, " candidate"]],
+    mean: Plan,
+    best: Plan,
+    draws: Float[Tensor, "iteration candidate time output"],
+) -> Plan:
+    """The best plan found. The first candidate of each iteration is the mean of its draws."""
+    first_spread, spread = draws.square().mean((0, 1)).sqrt() + 1e-9, torch.ones_like(mean)
+    for each in draws:
+        plans = torch.cat([mean[None], best[None], mean + spread * each])
+        scores = score(plans)
+        best = plans[ranking(scores)[:1]][0]
+        mean, variance = (part.view_as(best) for part in refit(plans.flatten(1), scores))
+        spread = variance.sqrt() / first_spread
+    return best
 
 
 class Playback(Policy):
@@ -87,18 +108,10 @@ class Planner(Policy):
         # A packed row also has a reward, an end and a holder, which no start reads.
         past = torch.cat([rows[..., :-1], rows.new_zeros(len(rows), 1, 3), rows[..., -1:]], -1)
         guided = imagine(self.world, self.guide, self._scenario(past, 1), None).outputs.mean(1)
-        best, mean, spread = (
-            last_plan.view_as(guided),
-            guided,
-            torch.full_like(guided, RECIPE.search.plan_spread),
+        score = partial(self._scores, self._scenario(past, RECIPE.search.plans))
+        return search(
+            score, guided, last_plan.view_as(guided), RECIPE.search.plan_spread * self.draws
         )
-        for draws in self.draws:
-            plans = torch.cat([mean[None], best[None], mean + spread * draws])
-            scores = self._scores(self._scenario(past, RECIPE.search.plans), plans)
-            best = plans[ranking(scores)[:1]][0]
-            mean, variance = (each.view_as(best) for each in refit(plans.flatten(1), scores))
-            spread = variance.sqrt()
-        return best
 
     def _scenario(self, past: Float[Tensor, "history 1 column"], candidates: int) -> Scenario:
         rows = self._members * candidates

@@ -22,22 +22,24 @@ class Reward:
     def __init__(self, given: str | Callable[..., Any], model: Ensemble, smooth: bool) -> None:
         """The reward is tried on the data first. If `smooth`, it must have a gradient there."""
         signals, scaling, data = model.signals, model.scaling, model.data
-        self.names = [*signals.states, *signals.actions, *signals.disturbances]
+        self.names = [*signals.states, *signals.actions, *signals.known]
         if not (isinstance(given, str) or callable(given)):
             raise InputError(f"reward must be an expression or a function, not {given!r}.")
         adapt: Callable[..., Formula] = parse if isinstance(given, str) else _adapted
         self.formula, self._is_text = adapt(given, self.names), isinstance(given, str)
-        scales = scaling.states, scaling.actions, scaling.disturbances
+        scales = scaling.states, scaling.actions, scaling.known
         self.centres = [float(each) for scale in scales for each in scale.centre]
         self.units = [float(each) for scale in scales for each in scale.unit]
 
-        rows = np.hstack([data.states, data.actions, data.disturbances])[data.step_rows]
+        rows = np.hstack([data.states, data.actions, data.known])[data.step_rows]
         table = torch.tensor(rows[None], dtype=torch.float32, device=model.dynamics.change.device)
         values = self._tried(table.requires_grad_())
         self._require(values.isfinite()[0], rows, "is not a finite number")
+        self.reads_states = True
         if smooth:
             slopes = torch.autograd.grad((values + 0 * table.sum(-1)).sum(), table)[0][0]
             self._require(slopes.isfinite().all(1), rows, "has no finite slope")
+            self.reads_states = bool(slopes[:, : len(signals.states)].any())
             if not slopes[:, : len(signals.states) + len(signals.actions)].any():
                 raise InputError(
                     "reward does not change smoothly with any state or action in the data, so it "
@@ -48,7 +50,7 @@ class Reward:
         self.centre, self.unit = float(centre), float(spread) or 1.0
 
     def __call__(self, *parts: Float[Tensor, "time row _"]) -> PerStep:
-        """From the states, the actions and the disturbances."""
+        """From the states, the actions and the known columns."""
         columns = zip(torch.cat(parts, -1).unbind(-1), self.units, self.centres, strict=True)
         table = torch.stack([column * unit + centre for column, unit, centre in columns], -1)
         values = self._of(table) if self._is_text else as_python(self._of, table)

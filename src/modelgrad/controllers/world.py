@@ -122,9 +122,10 @@ def imagine(
     scenario: Scenario,
     noise: Float[Tensor, "time row action"] | None,
     through_model: bool = True,
+    start: tuple[Carry, Observation, Memory] | None = None,
 ) -> Rollout:
     """Let the policy act in the model. Gradients pass from step to step if `through_model`."""
-    carry, observation, memory = world.start(policy, scenario)
+    carry, observation, memory = start or world.start(policy, scenario)
     carries, observations, actions, outputs = [carry], [observation], [], []
     for time, exogenous in enumerate(scenario.exogenous):
         action, memory, output = policy(observation, memory, None if noise is None else noise[time])

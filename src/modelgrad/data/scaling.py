@@ -1,7 +1,7 @@
 """Standard units: everything learned sees columns near mean 0 and deviation 1."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -55,6 +55,7 @@ class Scaling:
     actions: Scale
     disturbances: Scale
     rewards: Scale
+    schedules: Scale = field(default_factory=lambda: Scale(np.zeros(0), np.zeros(0)))
 
     @classmethod
     def of(cls, data: Trajectories) -> Self:
@@ -66,7 +67,16 @@ class Scaling:
         for group in data.signals.one_hot("states"):
             states.centre[group], states.unit[group] = 0, 1
         rewards = np.zeros(1) if data.rewards is None else data.rewards[steps]
-        return cls(states, actions, Scale.of(data.disturbances), Scale.of(rewards[:, None]))
+        # A schedule that never moved in the log may do so later.
+        centre, unit = vars(Scale.of(data.known[:, data.disturbances.shape[1] :])).values()
+        schedules = Scale(centre, np.where(unit > 0, unit, abs(centre) / 5 + (centre == 0)))
+        others = Scale.of(data.disturbances), Scale.of(rewards[:, None]), schedules
+        return cls(states, actions, *others)
+
+    @property
+    def known(self) -> Scale:
+        pairs = zip(vars(self.disturbances).values(), vars(self.schedules).values(), strict=True)
+        return Scale(*map(np.concatenate, pairs))
 
     def updated(self, data: Trajectories) -> Self:
         """New units only where the old ones no longer suit, since a change unsettles the nets."""

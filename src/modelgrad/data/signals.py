@@ -13,14 +13,16 @@ from jaxtyping import Float
 from modelgrad.envs.interface import Interface
 from modelgrad.envs.spaces import choice_sizes, column_names, flat_vectors, named_leaves
 
+# The columns that a model reads, and all that a log may have.
 ROLES = ("states", "actions", "disturbances")
+LOGGED_ROLES = (*ROLES, "schedules")
 
 
 class Column(NamedTuple):
     """One quantity. It is continuous, or has `levels` and then takes a one-hot place for each."""
 
     name: str
-    # One of `ROLES`, or "set points".
+    # One of `LOGGED_ROLES`, or "set points".
     role: str
     low: float = -math.inf
     high: float = math.inf
@@ -47,6 +49,8 @@ class Signals:
     interface: Interface | None = None
     # The arguments that `read` was given, as JSON, so that another log can be read the same way.
     reading: Mapping[str, Any] = field(default_factory=dict)
+    # Known columns, such as a price, that rewards and limits may use and that move no state.
+    schedules: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, interface: Interface) -> Self:
@@ -77,6 +81,11 @@ class Signals:
         return np.repeat(np.array(ends, float).T, [each.width for each in columns], axis=1)
 
     @property
+    def known(self) -> tuple[str, ...]:
+        """The columns that come from outside, whatever a controller does."""
+        return self.disturbances + self.schedules
+
+    @property
     def action_bounds(self) -> Float[np.ndarray, "2 action"]:
         return self.bounds("actions")
 
@@ -103,7 +112,7 @@ class Signals:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        names: dict[str, Any] = {role: tuple(saved[role]) for role in ROLES}
+        names: dict[str, Any] = {role: tuple(saved.get(role, ())) for role in LOGGED_ROLES}
         interface = saved["interface"] and Interface.from_json(saved["interface"])
         return cls(**{**saved, **names, "interface": interface})
 

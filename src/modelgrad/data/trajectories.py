@@ -35,6 +35,7 @@ class Trajectories:
     # The rows that screening bridged or left out: their columns as logged, and their numbers.
     rejected: Float[np.ndarray, "rejected column"] | None = None
     rejected_rows: Int[np.ndarray, " rejected"] | None = None
+    schedules: Float[np.ndarray, "row schedule"] | None = None
 
     def __repr__(self) -> str:
         each = f" of {duration(self.signals.dt)}" if self.signals.dt else ""
@@ -52,6 +53,12 @@ class Trajectories:
     def columns(self) -> Float[np.ndarray, "row column"]:
         """The states, the actions and the disturbances, side by side."""
         return np.hstack([self.states, self.actions, self.disturbances])
+
+    @property
+    def known(self) -> Float[np.ndarray, "row known"]:
+        """The disturbances and the schedules, side by side."""
+        schedules = () if self.schedules is None else (self.schedules,)
+        return np.hstack([self.disturbances, *schedules])
 
     @property
     def numbering(self) -> Int[np.ndarray, " row"]:

@@ -53,7 +53,11 @@ def write_c(controller: Standalone, path: Path, overwrite: bool) -> None:
 def sources(controller: Standalone, name: str, header: str) -> tuple[str, str]:
     """The header and the code, whose functions begin with `name`."""
     guarded, writer = controller.guarded, Writer(controller)
-    obs, values, state = len(controller.inputs), len(controller.outputs), guarded.state_size
+    obs, values, state = (
+        len(controller.inputs + controller.future),
+        len(controller.outputs),
+        guarded.state_size,
+    )
     step = lower(controller, {"obs": obs, "s": state}, ["action", "s"])
     follow = lower(
         lambda *inputs: [controller.follow(*inputs)],

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from modelgrad import storage
 from modelgrad.deployment.c_source import BANNER, identifier, render, sources
+from modelgrad.deployment.guard import ABSURD
 from modelgrad.deployment.standalone import Standalone
 
 DESCRIPTION = "modelDescription.xml"
@@ -29,15 +30,14 @@ def write_fmu(controller: Standalone, path: Path, overwrite: bool) -> None:
     name, guarded = identifier(path.stem), controller.guarded
     # Hosts build the sources of several FMUs together, so each has names of its own.
     header, code = sources(controller, f"{name}_policy", "policy.h")
-    *names, fault, period = _unique(
-        [*controller.inputs, *controller.outputs, "fault", "sample_time"]
-    )
+    inputs = controller.inputs + controller.future
+    *names, fault, period = _unique([*inputs, *controller.outputs, "fault", "sample_time"])
     content = {
         "banner": BANNER,
         "name": name,
         "guid": hashlib.sha256((header + code).encode()).hexdigest()[:32],
         "inputs": dict(zip(names, _usual_inputs(controller), strict=False)),
-        "outputs": dict(zip(names[len(controller.inputs) :], guarded.safe.tolist(), strict=True)),
+        "outputs": dict(zip(names[len(inputs) :], guarded.safe.tolist(), strict=True)),
         "fault": fault,
         "period": period,
         "dt": float(guarded.signals.dt or 1),
@@ -63,6 +63,8 @@ def _usual_inputs(controller: Standalone) -> Iterator[float]:
     for column in controller.guarded.layout.columns:
         yield float(column.levels[0] if column.levels else centre[place])
         place += column.width
+    # A coming value that is not connected counts as unknown.
+    yield from [2 * ABSURD] * len(controller.future)
 
 
 def _printable(text: str) -> str:

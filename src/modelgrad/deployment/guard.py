@@ -3,8 +3,8 @@
 `predict`, ONNX and C all run this one module.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from modelgrad.data.scaling import Scale, Scaling
 from modelgrad.data.signals import Column
 from modelgrad.deployment.safeguards import Safeguards
 from modelgrad.deployment.watch import Flag, Record, Watch, constant
+from modelgrad.regulation.regulator import Regulator
+from modelgrad.regulation.switches import Levels
 
 # This many bad observations in a row are a fault, and this many good ones end it.
 FAULT_AFTER, RESTART_AFTER = 5, 5
@@ -23,6 +25,8 @@ FAULT_AFTER, RESTART_AFTER = 5, 5
 ABSURD = 1e30
 # Adding this to a float32 leaves no room for a fraction.
 ROUNDER = 1.5 * 2**23
+# No forecast is followed further from the present than this many deviations.
+FARTHEST = 20.0
 MOST_NAMED = 8
 
 Values = Float[Tensor, "row value"]
@@ -58,6 +62,7 @@ class Screened(NamedTuple):
 
 class Guarded(nn.Module):
     """Takes observations less their `centre`, which the caller subtracts at its own precision.
+    With a preview, the coming rows follow, in which a bad value stands for the one before it.
 
     A bad observation leaves the memory as it is and repeats the last action; a fault clears both.
     With no `safeguards`, as in a run of format 1, only what is no number is bad, and one good
@@ -68,23 +73,27 @@ class Guarded(nn.Module):
         super().__init__()
         self.policy, self.layout, self.signals = policy, policy.layout, policy.layout.signals
         scale = self.layout.scale(scaling)
-        self.centre, self.gain = scale.centre, constant(scale.gain)
-        bounds = getattr(policy, "shape", {}).get("bounds")
-        self.actions = ActionUnits(self.signals.columns("actions"), scaling.actions, bounds)
+        self.centre, self.gain = self._with_future(scale.centre), constant(scale.gain)
+        self.actions = ActionUnits(
+            self.signals.columns("actions"), scaling.actions, getattr(policy, "shape", {})
+        )
         if safeguards is None or (safe := safeguards.safe) is None:
             with torch.no_grad():
                 safe = self.actions.exact(policy.safe_action())
         self.safe = constant(safe.clip(self.actions.low.numpy(), self.actions.high.numpy()))
 
-        self.valid = np.repeat([[-np.inf], [np.inf]], len(self.centre), 1)
+        self.valid = np.repeat([[-np.inf], [np.inf]], len(scale.centre), 1)
         if safeguards:
             self.valid[:, : safeguards.valid.shape[1]] = safeguards.valid
         # A reading at the very end of its range is within it, however it is rounded.
-        slack = 3e-7 * (abs(self.valid) + abs(self.centre)) + 1 / ABSURD
-        ends = (self.valid + slack * [[-1], [1]] - self.centre).clip(-ABSURD, ABSURD)
+        slack = 3e-7 * (abs(self.valid) + abs(scale.centre)) + 1 / ABSURD
+        ends = (self.valid + slack * [[-1], [1]] - scale.centre).clip(-ABSURD, ABSURD)
         self.lowest, self.highest = map(constant, ends)
         motion = safeguards and safeguards.motion
         self.watch = Watch(motion, scaling, safe, self.layout.tracked) if motion else None
+        if isinstance(regulator := getattr(policy, "guide", policy), Regulator):
+            offered = torch.stack([regulator.lowest, regulator.highest]).cpu().numpy()
+            self.offered = constant(offered * scaling.states.unit[self.layout.tracked])
 
         remembers = policy.memory_size > 0
         self.restart_after = RESTART_AFTER if safeguards and remembers else 1
@@ -123,16 +132,43 @@ class Guarded(nn.Module):
     def split(self, state: State) -> Parts:
         return Parts(*state.split(self.parts, -1))
 
-    def _screen(self, centred: Observation, old: Parts) -> Screened:
+    def _with_future(self, row: Float[np.ndarray, " column"]) -> Float[np.ndarray, " value"]:
+        return np.append(row, np.tile(row[self.layout.sizes[0] :], self.layout.preview))
+
+    def _preview(self, now: Observation, future: Values) -> Float[Tensor, "row preview"]:
+        first = self.layout.sizes[0]
+        future = future.unflatten(-1, (self.layout.preview, -1))
+        good = ((self.lowest[first:] < future) & (future < self.highest[first:])).float()
+        changes = torch.where(good > 0, (future - now[:, None, first:]) * self.gain[first:], 0.0)
+        # Each pass doubles how far a good value is carried on.
+        for power in range((self.layout.preview - 1).bit_length()):
+            earlier, was_good = (
+                torch.cat([torch.zeros_like(each[:, : 2**power]), each[:, : -(2**power)]], 1)
+                for each in (changes, good)
+            )
+            changes, good = torch.where(good > 0, changes, earlier), torch.maximum(good, was_good)
+        changes = changes.clamp(-FARTHEST, FARTHEST)
+        return torch.cat(
+            [changes[:, start:end].mean(1) for start, end in self.layout.stretches], -1
+        )
+
+    def _screen(self, inputs: Values, old: Parts) -> Screened:
+        centred, future = inputs[:, : len(self.gain)], inputs[:, len(self.gain) :]
         good = valid = _all((self.lowest < centred) & (centred < self.highest))
         misses, record = (old.misses + 1).clamp(max=FAULT_AFTER), None
-        readings, disturbances, set_points = self.layout.split(torch.where(valid, centred, 0.0))
+        readings, known, set_points = torch.where(valid, centred, 0.0).split(
+            self.layout.sizes[:3], -1
+        )
+        disturbances = known[:, : len(self.signals.disturbances)]
         if self.watch:
             record, faulted = self.watch.split(old.watched), old.awaited > 0
             bad, stuck, record = self.watch.check(readings, valid, old.misses, faulted, record)
             # A sensor that is found stuck has been bad for many rows already.
             good, misses = valid & _all(~bad), torch.where(_all(~stuck), misses, FAULT_AFTER)
-        observation = torch.where(good, centred * self.gain, 0.0)
+        observation = centred * self.gain
+        if self.layout.preview:
+            observation = torch.cat([observation, self._preview(centred, future)], -1)
+        observation = torch.where(good, observation, 0.0)
         return Screened(observation, good, misses, valid, disturbances, set_points, record)
 
     def _settle(
@@ -152,7 +188,8 @@ class Guarded(nn.Module):
         held = self.actions.bounded(earlier[:, : len(self.safe)] + self.safe)
         action = torch.where(good if followed is None else followed, action, held)
         if self.watch and seen.record:
-            set_points = seen.set_points if followed is None else None
+            # The rig is expected to go only as far as a set point is not cut back.
+            set_points = torch.clamp(seen.set_points, *self.offered) if followed is None else None
             extras += self.watch.expect(
                 action, seen.disturbances, set_points, seen.valid, seen.record
             )
@@ -162,10 +199,11 @@ class Guarded(nn.Module):
 class ActionUnits(nn.Module):
     """Between standard units and what the user applies: numbers, or the value of each choice."""
 
-    def __init__(
-        self, columns: list[Column], scale: Scale, bounds: list[list[float]] | None
-    ) -> None:
+    def __init__(self, columns: list[Column], scale: Scale, shape: Mapping[str, Any]) -> None:
+        """A regulator's `shape` has its bounds and levels."""
         super().__init__()
+        bounds, levels = shape.get("bounds"), shape.get("levels") or []
+        self.levels = Levels(levels) if any(levels) else None
         self.scale, self.whole = scale, all(each.whole for each in columns)
         self.choices = OneHot(columns) if any(each.levels for each in columns) else None
         self.centre, self.unit, self.gain = map(constant, (scale.centre, scale.unit, scale.gain))
@@ -183,7 +221,8 @@ class ActionUnits(nn.Module):
         return ((self.choices(values) if self.choices else values) - self.centre) * self.gain
 
     def bounded(self, values: Values) -> Values:
-        return torch.minimum(torch.maximum(values, self.low), self.high)
+        values = torch.minimum(torch.maximum(values, self.low), self.high)
+        return self.levels(values) if self.levels else values
 
     def exact(self, action: Float[Tensor, " action"]) -> Float[np.ndarray, " value"]:
         """One action, free of the rounding that would turn "off" into a millionth of full power."""

@@ -25,8 +25,11 @@ class Graph(nn.Module):
         super().__init__()
         self.controller = controller
 
-    def forward(self, obs: Tensor, state: Tensor | None = None) -> tuple[Tensor, ...]:
+    def forward(
+        self, obs: Tensor, state: Tensor | None = None, future: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         obs, space = obs.flatten(1), self.controller.guarded.signals.action_space
+        obs = obs if future is None else torch.cat([obs, future.flatten(1)], -1)
         # With no memory, the state is only the count of bad observations, and changes no action.
         given = torch.zeros_like(obs[:, :1]) if state is None else state
         action, following = self.controller(obs, given)
@@ -45,6 +48,8 @@ def write_onnx(controller: Standalone, path: Path, overwrite: bool) -> None:
     inputs = {"obs": torch.zeros(2, *shape or [len(controller.inputs)])}
     if guarded.policy.memory_size:
         inputs["state"] = torch.zeros(2, guarded.state_size)
+    if controller.future:
+        inputs["future"] = torch.zeros(2, guarded.layout.preview, len(guarded.layout.previewed))
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
             Graph(controller).eval(),
@@ -61,6 +66,7 @@ def write_onnx(controller: Standalone, path: Path, overwrite: bool) -> None:
         del node.metadata_props[:]  # stack traces, with the paths of this computer
     described = {
         "obs": controller.inputs,
+        "future": guarded.layout.previewed if controller.future else (),
         "action": controller.outputs,
         "dt": guarded.signals.dt,
         "safe": guarded.safe.tolist(),

@@ -60,12 +60,12 @@ class Predictor:
         self._turn = threading.Lock()
 
     def predict(
-        self, observation: Any, state: Any, episode_start: Any, deterministic: bool
+        self, observation: Any, state: Any, episode_start: Any, deterministic: bool, future: Any
     ) -> tuple[Any, State | None]:
         flat, batched = self._flatten(observation)
         with self._turn:
             call = self._call("decide" if deterministic else "draw", len(flat))
-            self._fill(call, flat, state, episode_start)
+            self._fill(call, flat, state, episode_start, future)
             if not deterministic:
                 call.extra[:] = self._random.standard_normal(call.extra.shape)
             result = call.run()
@@ -93,7 +93,7 @@ class Predictor:
             return None
         with self._turn:
             call = self._call("follow", len(flat))
-            self._fill(call, flat, state, None)
+            self._fill(call, flat, state, None, None)
             call.extra[:] = values
             return self._keep(call.run(), state)
 
@@ -104,7 +104,7 @@ class Predictor:
             "draw": (guarded.forward, guarded.policy.head.size),
             "follow": (lambda seen, state, used: [guarded.follow(seen, used, state)], self._values),
         }[name]
-        sizes = [len(guarded.layout.names), guarded.state_size, extra]
+        sizes = [len(guarded.centre), guarded.state_size, extra]
         return Call(method, rows, sizes, self._eager)
 
     def _flatten(self, observation: Any) -> tuple[Float[np.ndarray, "row observation"], bool]:
@@ -121,7 +121,32 @@ class Predictor:
             ) from error
         return flat, batched
 
-    def _fill(self, call: Call, flat: np.ndarray, state: Any, episode_start: Any) -> None:
+    def _coming(self, future: Any, rows: int) -> Float[np.ndarray, "row value"]:
+        """The future as the guard takes it, with NaN where it is missing."""
+        layout = self.guarded.layout
+        if not layout.preview:
+            raise InputError("This agent looks at no future. Give control a preview for that.")
+        coming = np.full((rows, layout.preview, len(layout.previewed)), np.nan)
+        try:
+            if hasattr(future, "columns") and set(layout.previewed) <= set(future.columns):
+                future = future[list(layout.previewed)]
+            given = np.asarray([] if future is None else future, float)
+            if given.shape != (0,):
+                if given.ndim < 2 or given.shape[-1] != len(layout.previewed):
+                    raise ValueError(f"it has the shape {given.shape}")
+                coming[:, : given.shape[-2]] = given[..., : layout.preview, :]
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"future must have a row for each coming sample, with the columns "
+                f"{list(layout.previewed)}, but {error}."
+            ) from error
+        return coming.reshape(rows, -1).clip(-2 * ABSURD, 2 * ABSURD)
+
+    def _fill(
+        self, call: Call, flat: np.ndarray, state: Any, episode_start: Any, future: Any
+    ) -> None:
+        if future is not None or self.guarded.layout.preview:
+            flat = np.hstack([flat, self._coming(future, len(flat))])
         call.centred[:] = flat - self.guarded.centre
         try:
             if state is None or state is OWN or not self._remembers:

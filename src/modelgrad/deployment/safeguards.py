@@ -58,7 +58,7 @@ class Motion(NamedTuple):
 
 @dataclass(frozen=True)
 class Safeguards:
-    # The range of each state and then each disturbance.
+    # The range of each state and then each known column.
     valid: Float[np.ndarray, "2 measured"]
     # None for a regulator, which holds its own.
     safe: Float[np.ndarray, " value"] | None = None
@@ -68,7 +68,7 @@ class Safeguards:
 def check_settings(signals: Signals, settings: GuardSettings) -> None:
     """Refuse a mistake before the learning, and not after it."""
     safe_action(signals, settings.safe)
-    _overridden(np.zeros((2, len(signals.states + signals.disturbances))), signals, settings.valid)
+    _overridden(np.zeros((2, len(signals.states + signals.known))), signals, settings.valid)
 
 
 def for_network(data: Trajectories, settings: GuardSettings) -> Safeguards:
@@ -85,7 +85,8 @@ def for_regulator(
     """An environment's model has no `responses`. Its states jump at each reset, and may rest."""
     motion = _motion(model, responses, bounds) if responses else None
     valid = _logged(model.data, motion) if motion else _declared(model.data)
-    valid = _overridden(valid, model.signals, settings.valid)
+    any_value = np.repeat([[-np.inf], [np.inf]], len(model.signals.schedules), 1)
+    valid = _overridden(np.hstack([valid, any_value]), model.signals, settings.valid)
     return Safeguards(valid, motion=motion if settings.watch else None)
 
 
@@ -93,7 +94,8 @@ def unasked_safe(signals: Signals, safe: np.ndarray, settings: Mapping[str, Any]
     """An objection, if an action is "on" in a fault only because its bounds were guessed."""
     for name, value in () if signals.interface else zip(signals.actions, safe, strict=True):
         given = (settings.get("bounds") or {}).get(name, (None, None))[int(value < 0)]
-        if value and given is None and name not in (settings.get("safe") or {}):
+        stated = {*(settings.get("safe") or ()), *(settings.get("levels") or ())}
+        if value and given is None and name not in stated:
             return (
                 f"On a sensor fault, {name} would stay on at {value:.6g}, where its logged range "
                 "ends. Run control again with the actuator's own bounds, and with safe, the "
@@ -115,7 +117,7 @@ def safe_action(signals: Signals, given: Any) -> Float[np.ndarray, " value"]:
 
 
 def _overridden(valid: np.ndarray, signals: Signals, given: Any) -> Float[np.ndarray, "2 measured"]:
-    names = signals.states + signals.disturbances
+    names = signals.states + signals.known
     for label, index, pair in options.entries("valid", given, names):
         valid[:, index] = options.interval(label, pair)
     return valid

@@ -9,7 +9,8 @@ from modelgrad.deployment.watch import constant
 
 
 class Standalone(nn.Module):
-    """An observation is its numbers side by side, with a discrete part as its value."""
+    """An observation is its numbers side by side, with a discrete part as its value, and then
+    the numbers of each coming row."""
 
     def __init__(self, guarded: Guarded, trust: Verdict) -> None:
         super().__init__()
@@ -19,6 +20,8 @@ class Standalone(nn.Module):
         self.centre = constant(guarded.centre)
         self.remainder = constant(guarded.centre - self.centre.numpy())
         self.inputs = [each.name for each in columns]
+        coming = range(1, 1 + guarded.layout.preview)
+        self.future = [f"{name} +{row}" for row in coming for name in guarded.layout.previewed]
         self.outputs = [each.name for each in guarded.signals.columns("actions")]
 
     def forward(self, obs: Values, state: State) -> tuple[Values, State]:

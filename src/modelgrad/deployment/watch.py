@@ -134,7 +134,7 @@ class Watch(nn.Module):
         speed = self.speed * (1 + (HURRY - 1) * self._each_pair(old.equal > 0))
         # A clean reading that goes the other way shows a load, which may use up what is to come.
         opposed = (old.step * ((aim - before) @ self.total) < 0) & (old.jitter < NOISY)
-        speed = speed + self._each_pair(opposed) / 4
+        speed = speed + self._each_pair(opposed) / 2
         move = speed.clamp(max=1.0) * (aim - before) * valid
         return old._replace(
             started=torch.maximum(old.started, valid.float()),

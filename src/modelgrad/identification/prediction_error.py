@@ -44,9 +44,7 @@ class PredictionError:
         best = _best(orders)
         if (width := min(width, room_for_units(best.cell))) >= 2:
             best = self._with_hidden_layer(orders[: orders.index(best) + 1], width)
-        for state in np.flatnonzero(best.cell.reads[: len(best.cell.radians)]).tolist():
-            if self.budget.spent < 1:
-                best = _best([best, self.fit(best.cell.integrating(state), best.penalty)])
+        best = self._with_integrators(best)
         for simpler in (Cell.unloaded, Cell.narrowed):
             best = _best([best, self.fit(simpler(best.cell), best.penalty)])
         return self._slowest_plausible(self._with_best_delays(best))
@@ -83,7 +81,7 @@ class PredictionError:
         without = self.fit(
             best.cell, best.penalty, segments=replace(segments, arrived=segments.arrived * kept)
         )
-        return without.criterion > best.criterion + RECIPE.log.delay_evidence
+        return bool(without.criterion > best.criterion + RECIPE.log.delay_evidence)
 
     def _linear_orders(self, families: Guesses, latents: Sequence[int]) -> list[Scored]:
         """The best linear cell of each order, until two orders in a row bring nothing."""
@@ -105,7 +103,8 @@ class PredictionError:
         """A linear cell spends order on a curve, so the lower orders are tried too."""
         best, penalty = orders[-1], RECIPE.log.penalty
         for linear in reversed(orders):
-            cell = linear.cell
+            # A hidden layer that reads an integrator's level learns where the log happened to be.
+            cell = self._with_integrators(linear).cell
             forms = [cell.hammerstein().widened(3, self.random)]
             if len(cell.reads) > len(cell.radians) + len(cell.loads):  # a speed is a hidden number
                 forms.append(cell.rubbing())
@@ -122,6 +121,12 @@ class PredictionError:
         grown = best.cell.grown_to(len(best.cell.stride) + 1, 0.3, self.random)
         best = _best([best, self.fit(grown, penalty)])
         return _best([best, self.fit(best.cell, penalty / 20)])
+
+    def _with_integrators(self, best: Scored) -> Scored:
+        for state in np.flatnonzero(best.cell.reads[: len(best.cell.radians)]).tolist():
+            if self.budget.spent < 1:
+                best = _best([best, self.fit(best.cell.integrating(state), best.penalty)])
+        return best
 
     def _delayed(self, start: Scored, column: int, step: int) -> Scored:
         delays = list(start.cell.delays)

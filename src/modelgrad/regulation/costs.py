@@ -35,6 +35,9 @@ class Costs(Objective):
         )
         self.limited = bool(np.isfinite(limits.aims).any())
         self.tolerated, self.aims = tensor(limits.tolerated), tensor(limits.aims[:, task.tracked])
+        self.slide = tensor(limits.slide) if task.moving.any() else None
+        self.moving = tensor(1.0 * task.moving[:, None, None])
+        self.switched = tensor(np.array(list(map(bool, task.levels)), float))
         self.covered = tensor(
             plant.vouched + np.outer([-RECIPE.cost.leeway, RECIPE.cost.leeway], plant.widths)
         )
@@ -42,10 +45,13 @@ class Costs(Objective):
         self.bounds, self.ranges = tensor(plant.bounds), tensor(plant.ranges)
         self.error_weights = tensor(task.error_weights / max(1, len(task.tracked)))
         self.move_weights = tensor(task.move_weights)
-        self.trespass = RECIPE.cost.trespass
-        self.move = min(RECIPE.cost.move * plant.pace, RECIPE.cost.dearest_move)
+        self.trespass, self.outside = RECIPE.cost.trespass, RECIPE.cost.outside
+        coarseness = plant.coarseness(task.tracked)
+        self.near, self.fine = coarseness * RECIPE.cost.near, coarseness * RECIPE.cost.fine_error
+        self.move = coarseness * min(RECIPE.cost.move * plant.pace, RECIPE.cost.dearest_move)
         self.excess = RECIPE.cost.excess[bool(task.tracked)]
         self.seeks_reward, self.reward_weight = bool(task.reward) or not task.tracked, 1.0
+        self.doubts_reward = self.seeks_reward and (not task.reward or task.reward.reads_states)
         if task.reward and task.tracked:
             # A unit of reward is then worth a unit of error, both in the user's own units.
             spans = (plant.spans * model.scaling.states.unit)[task.tracked]
@@ -54,11 +60,17 @@ class Costs(Objective):
     def __call__(self, rollout: Rollout, scenario: Scenario) -> tuple[PerStep, PerStep]:
         """No rollout ends early. Where the model knows of an end, the chance of it is a cost."""
         outside = self.sampler.unpack(scenario.exogenous)
-        seen = self.task.layout.split(rollout.observations)[0]
-        states = seen[1:] - outside.noise
-        cost = self.of_actions(rollout) + self.of_states(states)
+        seen = self.task.layout.split(rollout.observations).states
+        states, tolerated, aims = seen[1:] - outside.noise, self.tolerated, self.aims
+        if self.slide is not None:
+            shifts = torch.stack([outside.coming @ each for each in self.slide])
+            tolerated, aims = (
+                tolerated[:, None, None] + shifts,
+                aims[:, None, None] + shifts @ self.picker,
+            )
+        cost = self.of_actions(rollout) + self.of_states(states, tolerated)
         if self.task.tracked:
-            cost = cost + self.of_errors(states @ self.picker, outside.targets)
+            cost = cost + self.of_errors(states @ self.picker, outside.targets.clamp(*aims))
         if self.model.terminates:
             cost = cost + self.model.outcomes.end_chance(states)
         if self.seeks_reward:
@@ -76,10 +88,12 @@ class Costs(Objective):
         left = torch.arange(len(actions) - 1.0, -1, -1, device=actions.device)[:, None, None]
         actions = torch.lerp(actions.detach(), actions, 1 - (-left / self.pace).exp())
         if self.task.reward:
-            reward = self.task.reward(states[:-1], actions, outside.disturbances)
+            reward = self.task.reward(states[:-1], actions, outside.known)
         else:
-            learned = self.model.rewards(states, actions, outside.disturbances)
-            reward = self.model.outcomes.bounded(learned)
+            disturbances = outside.known[..., : len(self.model.signals.disturbances)]
+            reward = self.model.outcomes.bounded(self.model.rewards(states, actions, disturbances))
+        if not self.doubts_reward:
+            return reward
         by_member = states[1:].unflatten(1, (self.model.architecture.members, -1))
         apart = (by_member - by_member.mean(1, keepdim=True)).flatten(1, 2)
         return reward - RECIPE.cost.disagreement * apart.square().mean(-1, keepdim=True)
@@ -87,29 +101,34 @@ class Costs(Objective):
     def of_errors(
         self, now: Float[Tensor, "time row tracked"], targets: Float[Tensor, "time row tracked"]
     ) -> PerStep:
-        errors = (now - targets.clamp(*self.aims)) / self.spans
-        sizes, offsets = (
-            _size(errors, RECIPE.cost.fine_error),
-            _size(_calm_end(errors), RECIPE.cost.fine_error),
-        )
+        errors = (now - targets) / self.spans
+        sizes, offsets = (_size(errors, self.fine), _size(_calm_end(errors), self.fine))
         costs = (
             _tamed(sizes)
-            + _tamed(sizes, RECIPE.cost.near) / 2
-            + RECIPE.cost.offset * _tamed(offsets, RECIPE.cost.near / 3)
+            + _tamed(sizes, self.near) / 2
+            + RECIPE.cost.offset * _tamed(offsets, self.near / 3)
         )
         return _total(costs * self.error_weights)
 
-    def of_states(self, states: States) -> PerStep:
+    def of_states(self, states: States, tolerated: Float[Tensor, "2 ..."]) -> PerStep:
         cost = RECIPE.cost.stray * _total(_tamed(_beyond(states, self.covered) / self.widths))
         if not self.limited:
             return cost
+        over = _tamed(
+            torch.stack([tolerated[0] - states, states - tolerated[1]]).relu() / self.widths
+        )
+        if self.slide is not None:
+            # A limit that jumps cannot always be kept, so there it counts for how long.
+            cost = cost + self.outside * _total((over * self.moving).sum(0))
+            over = over * (1 - self.moving)
         # By the root mean square, since a brief trespass is nearly as bad as a long one.
-        over = _tamed(_beyond(states, self.tolerated) / self.widths)
+        over = over.sum(0)
         return cost + self.trespass * _total((over.square().mean(0, keepdim=True) + 1e-10).sqrt())
 
     def of_actions(self, rollout: Rollout) -> PerStep:
         # A little of what the bounds cut off counts too, or flapping between them has no gradient.
-        actions = torch.lerp(rollout.actions, rollout.outputs, 0.1)
+        demands = torch.lerp(rollout.actions, rollout.outputs.clamp(*self.bounds), self.switched)
+        actions = torch.lerp(demands, rollout.outputs, 0.1)
         moves = (actions - torch.cat([actions[:1], actions[:-1]])) / self.ranges
         sizes = _tamed(_size(moves, RECIPE.cost.fine_move)) * self.move_weights
         chatter = (_calm_end(sizes) - RECIPE.cost.calm_move).relu()
@@ -138,5 +157,5 @@ def _tamed(sizes: Tensor, knee: float = 1.0) -> Tensor:
     return knee * (1 + sizes / knee).log()
 
 
-def _beyond(values: Tensor, ends: Float[Tensor, "2 column"]) -> Tensor:
+def _beyond(values: Tensor, ends: Float[Tensor, "2 ..."]) -> Tensor:
     return (ends[0] - values).relu() + (values - ends[1]).relu()

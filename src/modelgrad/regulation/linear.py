@@ -1,5 +1,6 @@
 """Linear controllers in a regulator's own terms: PID, and linear-quadratic from the log."""
 
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ from modelgrad.regulation.filters import filtered, transition
 from modelgrad.regulation.plant import Plant
 from modelgrad.regulation.regulator import Regulator
 
-# One PID loop is set by the logarithms of three gains, a filter, and the set point's weight.
-PID_SIZE = 5
+# One PID loop is set by the logarithms of three gains, a filter, and the set point's two weights.
+PID_SIZE = 6
 # The Riccati equation of a larger model would take longer than all the learning.
 LARGEST_MODEL = 160
+MOST_LEADS = 15
 
 Chain = Float[np.ndarray, "row stage signal"]
 
@@ -31,12 +33,24 @@ class FeatureIndex:
     def __init__(self, regulator: Regulator) -> None:
         self.lags, self.tracked = np.array(regulator.shape["lags"]), regulator.tracked
         self.size, self.actions = len(regulator.sensitivity), regulator.head.size
-        chain = np.arange(self.size - 2 * len(self.tracked)).reshape(1 + len(self.lags), -1)
-        # In each of these, row 0 is the signal itself and the others are its gaps.
-        self.states, self.disturbances, self.set_points, self.last = np.split(
-            chain, np.cumsum(regulator.layout.sizes), axis=1
+        tracked, sizes = len(self.tracked), regulator.layout.sizes
+        ends = np.cumsum(
+            [
+                (1 + len(self.lags)) * regulator.signal_size,
+                tracked,
+                tracked,
+                regulator.shape["headrooms"],
+            ]
         )
-        self.error, self.fine_error = np.arange(chain.size, self.size).reshape(2, -1)
+        chain, self.error, self.fine_error, self.headroom, preview = np.split(
+            np.arange(self.size), ends
+        )
+        self.distances = [end for _, end in regulator.layout.stretches]
+        self.preview = preview.reshape(len(regulator.layout.stretches), sum(sizes[1:3]))
+        # In each of these, row 0 is the signal itself and the others are its gaps.
+        self.states, self.known, self.set_points, self.last = np.split(
+            chain.reshape(1 + len(self.lags), -1), np.cumsum(sizes[:3]), axis=1
+        )
 
     def zeros(self) -> Gains:
         return Gains(
@@ -45,13 +59,13 @@ class FeatureIndex:
 
 
 def logged_chain(model: Ensemble, places: FeatureIndex) -> Chain:
-    """The chain of the states, the disturbances and the last action, at every row of the data."""
+    """The chain of the states, the known columns and the last action, at every row of the data."""
     data, scaling = model.data, model.scaling
     earlier = np.arange(len(data.states)) - 1
     earlier[data.first_rows] += 1
     columns = {
         "states": data.states,
-        "disturbances": data.disturbances,
+        "known": data.known,
         "actions": data.actions[earlier],
     }
     signals = np.hstack(
@@ -62,10 +76,10 @@ def logged_chain(model: Ensemble, places: FeatureIndex) -> Chain:
     )
 
 
-def pid(numbers: Float[np.ndarray, "5 tracked"], places: FeatureIndex, plant: Plant) -> Gains:
+def pid(numbers: Float[np.ndarray, "6 tracked"], places: FeatureIndex, plant: Plant) -> Gains:
     """A loop for each tracked state, decoupled by the rig's gains. Zeros give a fair first guess.
 
-    The derivative is of the measurement, read off the chain between two neighbouring filters.
+    The derivative is read off the chain between two neighbouring filters.
     """
     gains, tracked = places.zeros(), places.tracked
     early, final = (
@@ -77,11 +91,22 @@ def pid(numbers: Float[np.ndarray, "5 tracked"], places: FeatureIndex, plant: Pl
     shares = (1 - abs(np.arange(len(places.lags))[:, None] - stage)).clip(0) / places.lags[:, None]
     gains.direct[places.error] = proportional * early
     gains.direct[places.set_points[0]] = -withheld * proportional * early
-    gains.direct[places.states[1:, tracked]] = (
-        -shares[..., None] * derivative * early * plant.pace / 5
-    )
+    damping = shares[..., None] * derivative * early * plant.pace / 5
+    gains.direct[places.states[1:, tracked]] = -damping
+    gains.direct[places.set_points[1:]] = (0.5 + 0.3 * numbers[5, :, None]).clip(0, 1.2) * damping
     gains.integral[:] = integral * final / plant.pace
     return gains
+
+
+def leading(gains: Gains, places: FeatureIndex) -> Iterator[Gains]:
+    """The same controller, shown the set points of each stretch of the preview for its own."""
+    own = np.vstack([places.error, places.set_points[0]])
+    for coming in places.preview[:MOST_LEADS, places.known.shape[1] :]:
+        for kept in (0, 1):
+            direct = gains.direct.copy()
+            direct[coming] = gains.direct[own].sum(0)
+            direct[places.set_points[1:]] *= kept
+            yield gains._replace(direct=direct)
 
 
 def linear_quadratic(

@@ -54,6 +54,11 @@ class Plant:
     def widths(self) -> Float[np.ndarray, " state"]:
         return np.ptp(self.covered, axis=0).clip(1e-3)
 
+    def coarseness(self, tracked: list[int]) -> float:
+        """Below 1 where the sensors are so precise that finer control is worth its price."""
+        noise = max((self.noise / self.spans)[tracked], default=1)
+        return float(np.clip(noise / RECIPE.regulator.precise, RECIPE.regulator.finest, 1))
+
     @property
     def ranges(self) -> Float[np.ndarray, " action"]:
         return np.ptp(self.bounds, axis=0).clip(1e-6)

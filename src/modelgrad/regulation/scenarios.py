@@ -1,29 +1,33 @@
 """What befalls a regulator in imagination: set points, disturbances, and a rig unlike its model."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from modelgrad.controllers.world import Scenario
 from modelgrad.data.replay import Replay
+from modelgrad.models.ensemble import Ensemble
 from modelgrad.recipe import RECIPE
-from modelgrad.regulation.plant import Plant
+from modelgrad.regulation.forecasts import Forecaster
+from modelgrad.regulation.limits import Limits
+from modelgrad.regulation.references import References, paced
 from modelgrad.regulation.task import Task
 
 
 class Exogenous(NamedTuple):
     """The columns of a scenario's exogenous."""
 
-    # The next observation is the state with this noise, then these disturbances and set points.
+    # The next observation is the state with this noise, and then these three.
     noise: Float[Tensor, "*row state"]
-    coming: Float[Tensor, "*row disturbance"]
+    coming: Float[Tensor, "*row known"]
     set_points: Float[Tensor, "*row tracked"]
+    preview: Float[Tensor, "*row preview"]
     # Where the tracked states should be after this step.
     targets: Float[Tensor, "*row tracked"]
-    disturbances: Float[Tensor, "*row disturbance"]
+    known: Float[Tensor, "*row known"]
     # The rig gets the action `late` by this part of a step, follows that with this `speed`, and
     # feels it with this gain and load.
     late: Float[Tensor, "*row action"]
@@ -41,22 +45,17 @@ class Exogenous(NamedTuple):
 class ScenarioSampler:
     """Writes scenarios for one rig and one task."""
 
-    def __init__(
-        self, replay: Replay, task: Task, plant: Plant, allowed: Bool[np.ndarray, " point"]
-    ) -> None:
+    def __init__(self, model: Ensemble, replay: Replay, task: Task, limits: Limits) -> None:
         """Few rollouts start from operating points that the limits do not allow."""
-        odds = np.where(allowed, 1, 0.05)
-        self.odds, self.hands_over = odds / odds.sum(), True
+        odds, plant = np.where(limits.allowed, 1, 0.05), limits.plant
+        self.odds, self.hands_over, self.allowed = odds / odds.sum(), True, limits.allowed
         self.replay, self.task, self.plant = replay, task, plant
-        states, actions = plant.states.shape[1], plant.actions.shape[1]
-        tracked, disturbances = len(task.tracked), len(replay.data.signals.disturbances)
-        self.sizes = [states, disturbances, tracked, tracked, disturbances, *[actions] * 4]
+        self.forecaster = Forecaster(model, replay, task, limits)
+        self.references = References(plant.states[:, task.tracked], plant.pace, plant.settles)
+        self.sizes = [*task.layout.sizes, *task.layout.sizes[2:0:-1], *[len(plant.ranges)] * 4]
         self.sizes += [1, len(plant.drift), 1]
         # Above 1, the rig is taken to differ more from its model, for a gentler controller.
         self.doubt = 1.0
-        # Large steps can send an unstable rig past saving, which teaches nothing until the small
-        # ones are mastered. So they start at this share of their size, and grow.
-        self.stride = 1.0 if plant.settles else RECIPE.regulator.first_stride
 
     def unpack(self, exogenous: Float[Tensor, "*row exogenous"]) -> Exogenous:
         return Exogenous(*exogenous.split(self.sizes, -1))
@@ -71,13 +70,28 @@ class ScenarioSampler:
         points = random.choice(len(self.odds), rows, p=self.odds)
         past = self._past(points, before, resting=~chance(RECIPE.regulator.moving) & plant.settles)
         now = self.replay.unpack(past.cpu()).states[-1].numpy()[:, self.task.tracked]
-        ahead = self.replay.window(plant.rows[points], 0, horizon).disturbances.cpu().numpy()
+        preview, forecaster, references = self.task.layout.preview, self.forecaster, self.references
+        times, starts = np.arange(horizon + 1.0 + preview), plant.rows[points]
+        known = (
+            forecaster.varied(starts, len(times), random)
+            if self.task.looks_ahead
+            else forecaster.logged(starts, len(times))
+        )
 
-        when = 1 + horizon * (random.uniform(0.35, 0.6, (rows, 1)) + chance(RECIPE.regulator.quiet))
-        later, by_load = np.arange(horizon + 1)[:, None, None] >= when, chance(0.5)
-        first = self._set_points(now, random)
-        set_points = np.where(later & ~by_load, self._set_points(first, random), first)
-        loaded = (later & by_load) ^ chance(RECIPE.regulator.burdened)
+        when = 1 + horizon * (
+            random.uniform(0.35, 0.6, (rows, 1)) + 2 * chance(RECIPE.regulator.quiet)
+        )
+        later, by_load = times[:, None, None] >= when, chance(0.5)
+        first = references.step(now, random)
+        set_points = np.where(later & ~by_load, references.step(first, random), first)
+        # With a preview, the first step is seen coming.
+        notice = min(preview, horizon / 4) * random.uniform(-0.25, 1, (rows, 1))
+        set_points = np.where(times[:, None, None] < notice, now, set_points)
+        if len(moves := np.flatnonzero(chance(RECIPE.regulator.sweeping))) and self.task.tracked:
+            set_points[:, moves] = references.moving(
+                now[moves], times.clip(max=0.75 * horizon), random
+            )
+        loaded = (later[: horizon + 1] & by_load) ^ chance(RECIPE.regulator.burdened)
         load = RECIPE.regulator.load * plant.ranges * random.standard_normal(shape) * loaded[1:]
 
         # Most rollouts are near the model, and a few far enough off to demand a margin.
@@ -95,14 +109,17 @@ class ScenarioSampler:
         )
         # Noise keeps the feedback from growing fierce, even where the sensors have none.
         least = self.doubt**2 * RECIPE.regulator.least_noise * plant.spans
+        least *= plant.coarseness(self.task.tracked)
         exogenous = self._joined(
             horizon,
             rows,
             **self._chance(horizon, rows, random, least),
-            coming=ahead[1:],
-            set_points=set_points[1:],
-            targets=self._paced(now, set_points[:-1]),
-            disturbances=ahead[:-1],
+            **self._ahead(known, set_points, random),
+            targets=paced(
+                torch.from_numpy(now),
+                torch.from_numpy(set_points[1 : horizon + 1]),
+                self.task.settle,
+            ),
             late=delay.clip(0),
             speed=1 / (1 + lag),
             gain=gain,
@@ -120,8 +137,10 @@ class ScenarioSampler:
         noisy: np.ndarray | float = 0,
         gain: np.ndarray | float = 1,
         late: np.ndarray | float = 0,
+        known: Float[np.ndarray, "coming row known"] | None = None,
     ) -> Scenario:
-        """From the operating point nearest each first set point, with its disturbances held."""
+        """From the operating point nearest each first set point. Unless their course is given, the
+        disturbances are held, and the schedules are at their means."""
         (steps, rows, _), plant = set_points.shape, self.plant
         distances = np.linalg.norm(
             plant.states[:, self.task.tracked] - set_points[0, :, None], axis=-1
@@ -129,18 +148,19 @@ class ScenarioSampler:
         points = (
             distances.argmin(1)
             if self.task.tracked
-            else random.choice(len(self.odds), rows, p=self.odds)
+            else random.choice(np.flatnonzero(self.allowed), rows)
         )
         past = self._past(np.asarray(points), before, np.full((rows, 1), plant.settles))
-        held = self.replay.unpack(past.cpu()).disturbances[-1].numpy()
+        course = np.pad(set_points, [(1, self.task.layout.preview), (0, 0), (0, 0)], "edge")
+        if known is None:
+            held = self.forecaster.table[plant.rows[points]] * ~self.forecaster.is_schedule
+            known = np.tile(held, (len(course), 1, 1))
         exogenous = self._joined(
             steps,
             rows,
             **{name: noisy * each for name, each in self._chance(steps, rows, random).items()},
-            coming=held,
-            set_points=set_points,
+            **self._ahead(known, course),
             targets=set_points,
-            disturbances=held,
             late=late,
             speed=1,
             gain=gain,
@@ -149,6 +169,21 @@ class ScenarioSampler:
             handed_over=1,
         )
         return Scenario(past, exogenous.to(past.device))
+
+    def _ahead(
+        self,
+        known: Float[np.ndarray, "coming row known"],
+        set_points: Float[np.ndarray, "coming row tracked"],
+        random: np.random.Generator | None = None,
+    ) -> dict[str, Any]:
+        preview = self.forecaster.preview(np.concatenate([known, set_points], -1), random)
+        known, set_points = known[: len(preview)], set_points[: len(preview)]
+        return {
+            "known": known[:-1],
+            "coming": known[1:],
+            "set_points": set_points[1:],
+            "preview": preview[1:],
+        }
 
     def _chance(
         self, steps: int, rows: int, random: np.random.Generator, least: np.ndarray | float = 0
@@ -175,28 +210,6 @@ class ScenarioSampler:
         ):
             part[:, stays] = value[stays]
         return past
-
-    def _set_points(
-        self, now: Float[np.ndarray, "row tracked"], random: np.random.Generator
-    ) -> Float[np.ndarray, "row tracked"]:
-        """Steps toward operating points: many go all the way, and many are small."""
-        rests = self.plant.states[:, self.task.tracked]
-        now = now.clip(rests.min(0), rests.max(0))
-        shares = np.minimum(1.7 * random.random((len(now), 1)), 1) ** 2
-        return now + (random.choice(rests, len(now)) - now) * shares * self.stride
-
-    def _paced(
-        self,
-        now: Float[np.ndarray, "row tracked"],
-        set_points: Float[np.ndarray, "time row tracked"],
-    ) -> Float[np.ndarray, "time row tracked"]:
-        """The set points or, given a settling time, a course that is within 2% of them by then."""
-        if not self.task.settle:
-            return set_points
-        kept, course = 0.02 ** (1 / self.task.settle), [now]
-        for set_point in set_points:
-            course.append(set_point + kept * (course[-1] - set_point))
-        return np.array(course[1:])
 
     def _joined(
         self, horizon: int, rows: int, **columns: object

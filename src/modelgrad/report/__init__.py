@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from modelgrad.analysis.evidence import Evidence
 from modelgrad.compute.runtime import learning
-from modelgrad.report import gains, log, overview, paths, predictions, responses, returns
+from modelgrad.report import course, gains, log, overview, paths, predictions, responses, returns
 from modelgrad.report.content import Section
 from modelgrad.report.page import write_page
 from modelgrad.storage import PathLike
@@ -15,6 +15,7 @@ SECTIONS: list[Callable[[Evidence], Section | None]] = [
     overview.model_verdict,
     overview.notes,
     log.whole_log,
+    course.course,
     responses.responses,
     responses.stability,
     returns.returns,

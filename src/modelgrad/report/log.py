@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from modelgrad.analysis.evidence import Evidence
-from modelgrad.data.tables.description import signal_names
+from modelgrad.data.signals import ROLES
 from modelgrad.report.content import ACCENT, MOST_PLOTS, REAL, Figure, Mark, Plot, Section
 from modelgrad.wording import count
 
@@ -16,7 +16,11 @@ def whole_log(run: Evidence) -> Section | None:
     data = run.data
     if data.signals.interface:
         return None
-    names, rows, columns = signal_names(data.signals), data.numbering, data.columns
+    names, rows, columns = (
+        [n for role in ROLES for n in getattr(data.signals, role)],
+        data.numbering,
+        data.columns,
+    )
     rejected = columns[:0] if data.rejected is None else data.rejected
     lost = rows[:0] if data.rejected_rows is None else data.rejected_rows
     first, last = min(rows.min(), lost.min(initial=rows[0])), max(rows.max(), lost.max(initial=0))

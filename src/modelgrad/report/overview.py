@@ -7,7 +7,7 @@ from modelgrad.analysis.diagnosis import diagnose
 from modelgrad.analysis.evidence import Evidence
 from modelgrad.analysis.verdict import Verdict
 from modelgrad.controllers.shaping import Shaping
-from modelgrad.data.signals import ROLES
+from modelgrad.data.signals import LOGGED_ROLES
 from modelgrad.report.content import Badge, Cell, Listing, Section
 from modelgrad.wording import count, duration, number
 
@@ -82,7 +82,7 @@ def shaping(run: Evidence) -> Section | None:
 
 def settings(run: Evidence) -> Section:
     signals = run.data.signals
-    columns = {role: getattr(signals, role) for role in ROLES}
+    columns = {role: getattr(signals, role) for role in LOGGED_ROLES}
     rows = [(role.capitalize(), _listed(names)) for role, names in columns.items() if names]
     if signals.interface and signals.interface.kwargs:
         rows.append(("Environment", _assignments(signals.interface.kwargs)))

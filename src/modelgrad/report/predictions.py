@@ -168,7 +168,7 @@ def fitting(run: Evidence) -> Section | None:
     plots = []
     for part, title in PARTS.items():
         train, held_out = (run.curve("fit", "update", f"{part}_{n}") for n in ("train", "held_out"))
-        if train.size:
+        if train.shape[1] > 1:
             marks = [
                 Mark("line", train[0], train[1], "Training"),
                 Mark("line", held_out[0], held_out[1], "Held out", ACCENT),

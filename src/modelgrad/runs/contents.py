@@ -159,7 +159,7 @@ def _is_json(value: Any) -> bool:
 def _check_columns(data: Trajectories) -> None:
     signals = data.signals
     for named in (signals, Signals.of(signals.interface) if signals.interface else signals):
-        for role in ROLES:
+        for role in (*ROLES, "known"):
             names, held = getattr(named, role), getattr(data, role).shape[1]
             if len(names) != held:
                 raise ValueError(f"it describes {len(names)} {role}, and the data has {held}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from modelgrad.data.signals import ROLES
+from modelgrad.data.signals import LOGGED_ROLES
 from modelgrad.errors import InputError, suggest
 
 Name = str | int
@@ -109,21 +109,21 @@ class Request:
         return [header.column(*pair).position for pair in self.names(header, role)]
 
     def held_by(self, header: Header) -> list[bool]:
-        return [header.holds(name) for role in ROLES for _, name in self.names(header, role)]
+        return [header.holds(name) for role in LOGGED_ROLES for _, name in self.names(header, role)]
 
     def find(self, header: Header) -> dict[str, list[NamedColumn]]:
         found = {
             role: [header.column(*pair) for pair in self.names(header, role)] for role in self.roles
         }
         for role, columns in found.items():
-            if role not in (*ROLES, "time") and len(columns) > 1:
+            if role not in (*LOGGED_ROLES, "time") and len(columns) > 1:
                 raise InputError(f"{role} takes one column, not {len(columns)}.")
-        signals = [column for role in ROLES for column in found[role]]
+        signals = [column for role in LOGGED_ROLES for column in found[role]]
         for index, column in enumerate(signals):
             if any(column.position == other.position for other in signals[:index]):
                 raise InputError(
                     f"{header.source}: {header.title(column.position)} is given twice among the "
-                    "states, actions and disturbances."
+                    "states, actions, disturbances and schedules."
                 )
             if any(column.short == other.short for other in signals[:index]):
                 raise InputError(f"Two columns have the short name {column.short!r}.")

@@ -2,14 +2,14 @@
 
 import json
 
-from modelgrad.data.signals import ROLES, Signals
+from modelgrad.data.signals import LOGGED_ROLES, Signals
 from modelgrad.data.tables.columns import DESCRIPTION
 from modelgrad.data.tables.table import Table
 from modelgrad.errors import InputError
 
 
 def signal_names(signals: Signals) -> list[str]:
-    return [name for role in ROLES for name in getattr(signals, role)]
+    return [name for role in LOGGED_ROLES for name in getattr(signals, role)]
 
 
 def own_column(role: str, signals: Signals) -> str:

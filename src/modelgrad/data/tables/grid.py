@@ -52,6 +52,9 @@ def put_on_grid(log: Log, step: float, dt: float) -> None:
             taken = 2 * taken - np.interp(far, time, old)
         # As a change from the first value, so that a constant stays exactly constant.
         new[:] = taken[:, 0] + (taken - taken[:, :1]).mean(axis=1)
+        if is_held and len(levels := np.unique(old)) == 2:  # a switch stays one, on for as long
+            on = np.floor(((new - levels[0]) / np.ptp(levels)).cumsum() + 0.5)
+            new[:] = levels[(np.diff(on, prepend=0) > 0).astype(int)]
 
     log.notes.append(
         f"Put {len(time):,} rows, {log.steps.min():.4g} to {log.steps.max():.4g} s apart, on an "

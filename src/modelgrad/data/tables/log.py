@@ -22,7 +22,7 @@ class Log:
     names: list[str]
     # NaN marks a missing cell.
     values: Float[np.ndarray, "column row"]
-    # Actions and rewards hold from one row to the next. The other columns are samples.
+    # Actions, schedules and rewards hold from one row to the next. The other columns are samples.
     is_held: Bool[np.ndarray, " column"]
     # In seconds, or in rows where the `step` is not known.
     time: Float[np.ndarray, " row"]

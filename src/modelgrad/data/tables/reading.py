@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from modelgrad.data.signals import ROLES, Signals
+from modelgrad.data.signals import LOGGED_ROLES, Signals
 from modelgrad.data.tables.angles import Angles, declared_periods, infer_period
 from modelgrad.data.tables.clock import TIME_UNITS, seconds
 from modelgrad.data.tables.columns import Columns, Name, NamedColumn, Request
@@ -39,6 +39,7 @@ def read(
     states: Columns | None = None,
     actions: Columns | None = None,
     disturbances: Columns = (),
+    schedules: Columns = (),
     reward: Name | None = None,
     time: Columns | None = None,
     time_unit: str | None = None,
@@ -55,6 +56,7 @@ def read(
         states: The measured columns: names, positions from 0, or {short name: name or position}.
         actions: The columns that a controller will set.
         disturbances: Measured inputs that no controller can set.
+        schedules: Known columns, such as a price, for rewards and limits. No model reads them.
         reward: The column with the reward that each row's action earned.
         time: The column of numbers or dates that says when each row was taken, or several.
         time_unit: ns, us, ms, s, min, h or d, where the time's name or size does not say it.
@@ -64,7 +66,12 @@ def read(
         dt: Seconds from row to row. With `time`, the log is resampled to it.
         angles: The states that wrap: names, "name=360", or {name: period}.
     """
-    roles = {"states": states, "actions": actions, "disturbances": disturbances}
+    roles = {
+        "states": states,
+        "actions": actions,
+        "disturbances": disturbances,
+        "schedules": schedules,
+    }
     request = Request.of(**roles, reward=reward, time=time, episode=episode)
     options = {"time_unit": time_unit, "time_format": time_format, "keep": keep}
     if time_unit not in (None, *TIME_UNITS):
@@ -114,12 +121,12 @@ def _load(table: Table, request: Request, options: Options, has_dt: bool) -> tup
             f"with states= and actions= (--states and --actions). {table.header}"
         )
     found = request.find(table.header)
-    reading = {role: {each.short: each.name for each in found[role]} for role in ROLES}
-    names: dict[str, Any] = {role: tuple(reading[role]) for role in ROLES}
+    reading = {role: {each.short: each.name for each in found[role]} for role in LOGGED_ROLES}
+    names: dict[str, Any] = {role: tuple(reading[role]) for role in LOGGED_ROLES}
     others = {role: [each.name for each in found[role]] for role in ("reward", "time", "episode")}
     given = {role: each if each[1:] else each[0] for role, each in others.items() if each}
     signals = Signals(**names, reading=reading | given | {n: v for n, v in options.items() if v})
-    if saved and all(getattr(saved, role) == names[role] for role in ROLES):
+    if saved and all(getattr(saved, role) == names[role] for role in LOGGED_ROLES):
         signals = saved
         if options["keep"] == saved.reading.get("keep"):  # its rows were chosen before writing
             options = {**options, "keep": None}
@@ -133,16 +140,16 @@ def _load(table: Table, request: Request, options: Options, has_dt: bool) -> tup
 
 def _with_saved_columns(request: Request, saved: Signals, table: Table) -> Request:
     """What to read from a table that `write` made: its own columns, unless others are named."""
-    own: dict[str, Any] = {role: [(n, n) for n in getattr(saved, role)] for role in ROLES}
+    own: dict[str, Any] = {role: [(n, n) for n in getattr(saved, role)] for role in LOGGED_ROLES}
     for role in ("reward", "episode", "terminated"):
         name = own_column(role, saved)
         own[role] = [(role, name)] if table.header.named(name) else []
-    asked = [short for role in ROLES for short, _ in request.roles[role]]
+    asked = [short for role in LOGGED_ROLES for short, _ in request.roles[role]]
     if asked == signal_names(saved) and all(table.header.named(str(name)) for name in asked):
         # These are the arguments of the log that the table was written from.
         return Request({"time": [], **own})
     if request.roles["states"] or request.roles["actions"]:
-        own["disturbances"] = []
+        own["disturbances"] = own["schedules"] = []
     return Request(
         {role: request.roles.get(role) or own.get(role, []) for role in {**request.roles, **own}}
     )
@@ -150,7 +157,7 @@ def _with_saved_columns(request: Request, saved: Signals, table: Table) -> Reque
 
 def _log(table: Table, found: Found, options: Options) -> Log:
     header, at = table.header, {role: [each.position for each in found[role]] for role in found}
-    signals = [each for role in (*ROLES, "reward") for each in found[role]]
+    signals = [each for role in (*LOGGED_ROLES, "reward") for each in found[role]]
     time = _time(table, at, options)
     rows, kept = time.index, pd.Series(True, time.index)
     if keep := options["keep"]:
@@ -170,7 +177,9 @@ def _log(table: Table, found: Found, options: Options) -> Log:
     for each in at.get("terminated", ()):
         ends = numbers(table, each).reindex(rows).to_numpy() > 0
     names = [each.short for each in signals]
-    is_held = np.array([each in (*found["actions"], *found["reward"]) for each in signals])
+    is_held = np.array(
+        [each in (*found["actions"], *found["schedules"], *found["reward"]) for each in signals]
+    )
     stamps, numbering = time.to_numpy(np.float64), rows.to_numpy()
     log = Log(header.source, names, values, is_held, stamps, numbering, starts, ends, table.notes)
     log.leave_out(np.isnan(log.time), "with no time")
@@ -224,8 +233,8 @@ def _periods(angles: Angles, signals: Signals, logs: Sequence[Log]) -> dict[str,
 
 
 def _trajectories(log: Log, signals: Signals, is_one_of_many: bool) -> Trajectories:
-    sizes = np.cumsum([len(getattr(signals, role)) for role in ROLES])
-    states, actions, disturbances, rewards = (
+    sizes = np.cumsum([len(getattr(signals, role)) for role in LOGGED_ROLES])
+    states, actions, disturbances, schedules, rewards = (
         np.ascontiguousarray(part.T) for part in np.split(log.values, sizes)
     )
     return Trajectories(
@@ -236,6 +245,7 @@ def _trajectories(log: Log, signals: Signals, is_one_of_many: bool) -> Trajector
         rewards[:, 0] if rewards.size else None,
         lengths=np.bincount(log.episodes),
         terminated=log.terminates[log.ends_episode],
+        schedules=schedules if signals.schedules else None,
         row_numbers=None if signals.interface else log.row_numbers,
         notes=tuple(f"{log.source}: {note}" if is_one_of_many else note for note in log.notes),
     )

@@ -33,7 +33,7 @@ def write(data: Trajectories, path: PathLike, overwrite: bool = False) -> None:
     terminated[data.last_rows] = data.terminated
     description = np.full(len(data.states), "", object)
     description[0] = describe(signals)
-    values = np.hstack([data.states, data.actions, data.disturbances], dtype=np.float64)
+    values = np.hstack([data.states, data.actions, data.known], dtype=np.float64)
     rewards = {} if data.rewards is None else {own_column("reward", signals): data.rewards}
     columns = {
         own_column("episode", signals): np.repeat(np.arange(len(data.lengths)), data.lengths),

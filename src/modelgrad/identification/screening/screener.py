@@ -190,6 +190,7 @@ class Screener:
             actions=actions,
             disturbances=disturbances,
             rewards=None if data.rewards is None else data.rewards[kept],
+            schedules=None if data.schedules is None else data.schedules[kept],
             lengths=lengths,
             terminated=terminates[kept][lengths.cumsum() - 1],
             row_numbers=data.numbering[kept],
