@@ -336,6 +336,89 @@ def test_runs_far_apart_and_rows_logged_twice_are_no_bursts():
     assert (twice.signals.dt, twice.states.ravel().tolist()) == (1, ROWS.tolist())
 
 
+def runs(dt, rows, pause, count=12):
+    return (dt * np.arange(rows) + (dt * rows + pause) * np.arange(count)[:, None]).ravel()
+
+
+@pytest.mark.parametrize(
+    ("dt", "rows", "pause"), [(1, 20, 5), (1, 40, 3600), (0.1, 10, 60), (0.01, 30, 9), (1e-4, 8, 1)]
+)
+def test_short_runs_with_pauses_keep_their_own_sample_time(dt, rows, pause):
+    t = runs(dt, rows, pause)
+    data = log(t, y=t)
+    assert (data.signals.dt, data.lengths.tolist()) == (dt, [rows] * 12)
+
+
+def test_short_runs_whose_values_do_not_show_the_pauses():
+    for t in (runs(0.1, 30, 600), np.floor(4 * runs(0.1, 45, 600)) / 4):
+        assert log(t).signals.dt == 0.1
+    with pytest.raises(InputError, match=r"may be runs, 0\.01 s apart, .* Give dt"):
+        log(runs(0.01, 30, 60))
+    assert log(runs(0.01, 30, 60), dt=0.01).lengths.tolist() == [30] * 12
+
+
+def test_pauses_that_a_coarse_clock_blurs_are_not_spread_over_the_rows():
+    t = runs(0.2, 30, 2)
+    with pytest.raises(InputError, match="others are missing between them"):
+        log(np.floor(t), y=t)
+
+
+def test_bursts_over_a_slow_link_are_no_runs():
+    sizes = np.random.default_rng(0).integers(2, 12, 40)
+    t = np.concatenate(
+        [0.1 * sizes[: k + 1].sum() + 0.004 * np.arange(sizes[k]) for k in range(40)]
+    )
+    data = log(t)
+    assert (data.signals.dt, data.lengths.tolist()) == (0.1, [len(t)])
+
+
+@pytest.mark.parametrize("dt", [0.085, 0.117, 0.143, 0.23, 0.37, 0.84, 0.93, 1.06, 1.09, 1.45])
+@pytest.mark.parametrize("resolution", [1, 17])
+def test_sixty_rows_stamped_to_the_second(dt, resolution):
+    rows = np.arange(60)
+    for start in (0, 0.3, 0.7):
+        data = log(np.floor(start + dt * rows), y=rows // resolution)
+        assert data.signals.dt == pytest.approx(dt, rel=0.02)
+        assert_array_equal(data.states.ravel(), rows // resolution)
+
+
+@pytest.mark.parametrize("dt", [0.96, 1.04])
+def test_the_values_tell_two_odd_steps_of_rounding_from_skipped_or_copied_rows(dt):
+    t = np.floor(0.5 + dt * np.arange(60))
+    assert log(t).signals.dt == pytest.approx(dt, rel=0.01)
+    assert log(t, y=t).signals.dt == 1
+
+
+def test_a_coarse_sensor_that_happens_to_move_with_the_clock_loses_no_row():
+    rows = np.arange(60)
+    assert log(rows // 3, y=rows // 15).signals.dt == pytest.approx(1 / 3, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("t", "y", "cause"),
+    [
+        (np.arange(60) // 35, np.arange(60), "change too seldom"),
+        (np.arange(60) // 23, np.arange(60), "too coarse for so few rows"),
+        (np.arange(60) // 3, np.arange(60) // 15, "samples or copies"),
+    ],
+)
+def test_stamps_that_cannot_show_the_sample_time_ask_for_it(t, y, cause):
+    with pytest.raises(InputError, match=f"{cause}.* Give dt"):
+        log(t, y, u=y)
+
+
+def test_rows_that_are_skipped_in_a_pattern_are_no_rounding():
+    t = np.flatnonzero(np.arange(60) % 5 < 4)
+    assert log(t, y=t).signals.dt == 1
+
+
+def test_rows_that_each_carry_one_state_are_merged():
+    t = ROWS.repeat(2)
+    frame = pd.DataFrame({"t": t, "a": t * np.tile([NAN, 1], 40), "b": t * np.tile([2, NAN], 40)})
+    data = read(frame.assign(u=0), states="a,b", actions="u", time="t")
+    assert (data.signals.dt, data.states.tolist()) == (1, np.c_[ROWS, 2 * ROWS].tolist())
+
+
 def test_bursts_at_no_steady_rate_are_refused():
     with pytest.raises(InputError, match="sample time cannot be told"):
         log(np.r_[np.arange(500) // 5, 100 + np.arange(2000) // 20])

@@ -7,10 +7,17 @@ from jaxtyping import Bool, Float
 from modelgrad.data.tables.log import MAX_FILLED, ROUNDING, Log
 from modelgrad.errors import InputError
 
+Rows = Bool[np.ndarray, " _"]
+Steps = Float[np.ndarray, " _"]
+Moves = Float[np.ndarray, "_ column"]
 # Rows that come this close, in sample times and in seconds, were stamped together.
 TOGETHER = 0.05
-# Longer bursts than this, with stamps that differ, may be runs of their own.
-LONGEST_BURST = 50
+# A burst seldom has more rows than this, or more seconds between them.
+LONGEST_BURST, FAST = 50, 1e-3
+
+
+class _UnclearError(Exception):
+    """Why the stamps do not show the sample time."""
 
 
 def order_stamps(log: Log, may_refuse: bool) -> None:
@@ -27,8 +34,15 @@ def order_stamps(log: Log, may_refuse: bool) -> None:
         )
     log.leave_out(back, "whose time is cut off")
     log.require_steps()
-    if _recover_clock(log, may_refuse):
-        return
+    try:
+        if _recover_clock(log):
+            return
+    except _UnclearError as cause:
+        if may_refuse:
+            raise InputError(
+                f"{log.source}: {cause}, so the sample time cannot be told. Give dt: with time "
+                "if the stamps are right, or else without."
+            ) from None
     if (repeats := (np.diff(log.time, prepend=np.nan) == 0) & ~log.starts_episode).any():
         log.notes.append(f"Kept the last values at {log.which(repeats, 'repeated time stamp')}.")
         last = pd.DataFrame(log.values.T).groupby((~repeats).cumsum()).last()
@@ -37,7 +51,7 @@ def order_stamps(log: Log, may_refuse: bool) -> None:
     log.step = _sample_time(log.steps)
 
 
-def _sample_time(steps: Float[np.ndarray, " step"]) -> float:
+def _sample_time(steps: Steps) -> float:
     """The mean step, allowing for skipped rows."""
     counts = np.round(steps / np.quantile(steps, 0.5, method="lower"))
     steps, counts = steps[counts <= MAX_FILLED + 1], counts[counts <= MAX_FILLED + 1]
@@ -56,52 +70,114 @@ def _shortest(step: float, slack: float) -> float:
     return next(each for each in rounded if abs(each - step) <= slack)
 
 
-def _recover_clock(log: Log, may_refuse: bool) -> bool:
+def _recover_clock(log: Log) -> bool:
     """Where the rows are even samples and only their stamps are not, put in the even clock."""
-    steps = np.diff(log.time, prepend=log.time[0]) * ~log.starts_episode
     if np.ptp(log.steps) <= ROUNDING * log.steps.min():
         return False
-    gaps = _gaps(steps)
+    # Rows that share a stamp may each carry other columns.
+    samples = pd.DataFrame(log.values[~log.is_held].T).groupby(log.time).bfill().ffill()
+    moves = samples.diff().abs().fillna(0).to_numpy()
+    steps, pace = _runs_or_bursts(log, moves)
+    gaps = _gaps(steps, pace)
     inner = ~(gaps | log.starts_episode)
     if not (steps := steps[inner]).any():
         return False
-    together = steps < TOGETHER * min(steps.mean(), 1)
-    # Rows that were logged twice, or that each carry other columns, hold no new sample.
-    moves = np.nan_to_num(abs(np.diff(log.values[~log.is_held])))[:, inner[1:]]
-    # A coarse sensor often repeats itself anyway, so there a few such rows show nothing.
-    telling = together.sum() * moves[:, ~together].any(0).mean() > 10
-    if telling and (moves[:, together].mean(1) <= moves[:, ~together].mean(1) / 3).all():
+    together, moves = steps < TOGETHER * min(steps.mean(), 1), moves[inner]
+    is_poor = together.sum() > 2 or moves[together].any(1).sum() > 1 or _is_rounded(steps, moves)
+    if not is_poor or _values_jump(moves, steps > steps.mean()):
         return False
-    # Rounding leaves only a few sizes of step, and no one of them nearly always.
-    sizes = np.unique((200 * steps / steps.mean()).round(), return_counts=True)[1]
-    is_rounded = len(sizes) <= min(len(steps) / 5, 40) and sizes.max() < 0.95 * len(steps) - 3
-    are_runs = together.mean() > 1 - 1 / LONGEST_BURST and np.median(steps) > 0
-    if not (is_rounded or together.sum() > 2) or (are_runs and np.median(steps) >= 1e-3):
+    turns, is_crowded = np.flatnonzero(inner)[~together], together.mean() > 0.2
+    if is_crowded and not np.diff(log.values)[:, inner[1:]][:, together].any():
+        raise _UnclearError("the rows that share a stamp may be samples or copies")
+    if is_crowded and _values_jump(moves, steps > 1.5 * np.median(steps[~together])):
+        raise _UnclearError("rows share their stamps, and others are missing between them")
+    # A stamp may be far off, but it changes between two known rows: at its own time if it is late
+    # or cut short, and halfway to the next if it is rounded.
+    row = _centred(np.arange(len(inner)), inner, turns)
+    if not row.any():
+        raise _UnclearError("the stamps change too seldom")
+    before = np.roll(log.time, 1)
+    edges = [_centred(at, inner, turns) for at in (before, (before + log.time) / 2, log.time)]
+    scatter, step = min((np.std(at - (s := row @ at / (row @ row)) * row), s) for at in edges)
+    # A change is placed no better than to a row, or to a tick of the clock if that is shorter.
+    slack = max(3 * scatter, min(step, np.ptp(steps))) / np.ptp(row)
+    row, time = (_centred(each, inner, slice(None)) for each in (np.arange(len(inner)), log.time))
+    bound = (1.25 + together.any()) * np.ptp(steps) + 0.05 * np.ptp(time) * (together.mean() > 0.05)
+    is_broken = np.mean(row == 0) > 0.1 or (not pace and gaps.sum() > 2 + 0.05 * len(turns))
+    if np.ptp(time - step * row) > bound or is_broken:
+        if is_crowded:
+            raise _UnclearError("the rows come in uneven bursts")
         return False
-    frame = pd.DataFrame({"row": np.arange(len(inner)), "time": log.time})
-    row, time = (frame - frame.groupby((~inner).cumsum()).transform("mean")).to_numpy().T
-    step, in_bursts = row @ time / (row @ row), together.mean() > 0.05
-    slack = (1.25 + together.any()) * np.ptp(steps) + 0.05 * np.ptp(time) * in_bursts
-    is_broken = np.mean(time == 0) > 0.1 or gaps.sum() > 2 + 0.05 * (~together).sum()
-    if np.ptp(time - step * row) > slack or is_broken or are_runs:
-        if together.mean() > 0.2 and may_refuse:
-            raise InputError(
-                f"{log.source}: the rows come in uneven bursts, so the sample time cannot be "
-                "told. Give dt: with time if the stamps are right, or else without."
-            )
-        return False
-    log.step = _shortest(step, 2 * np.std(time - step * row) / np.ptp(row))
+    if together.any() and slack > 0.009 * min(len(turns), 5) * step:
+        raise _UnclearError("the stamps are too coarse for so few rows")
+    log.step = _shortest(step, min(slack / 3, 0.01 * step))
     log.time = log.time - time + log.step * row
     log.split(gaps)
     log.notes.append(f"Took the rows as {log.step:g} s apart: the stamps are rounded or late.")
     return True
 
 
-def _gaps(steps: Float[np.ndarray, " row"]) -> Bool[np.ndarray, " row"]:
+def _centred(values: np.ndarray, inner: Rows, rows: np.ndarray | slice) -> Steps:
+    """The values in these rows, less their mean between the same two gaps."""
+    chosen = pd.Series(values[rows])
+    return (chosen - chosen.groupby((~inner).cumsum()[rows]).transform("mean")).to_numpy()
+
+
+def _is_rounded(steps: Steps, moves: Moves) -> bool:
+    """Rounding leaves a few close sizes of step. So do skipped rows, if they are rare."""
+    sizes = np.unique((200 * steps / steps.mean()).round(), return_counts=True)[1]
+    if len(sizes) > min(len(steps) / 5, 40) or steps.max() > 2.1 * steps[steps > 0].min():
+        return False
+    # Rare odd steps are rounding if they keep a beat, or if the values move on them as usual.
+    odd = np.flatnonzero(abs(steps - np.median(steps)) > steps.mean() / 4)
+    keep_beat = len(odd) > 2 and np.ptp(np.diff(odd)) <= 1
+    around = moves.take([odd - 1, odd + 1], axis=0, mode="clip").mean(axis=0)
+    move_on = len(odd) > 1 and around.any() and np.allclose(moves[odd], around, rtol=0.3, atol=0)
+    return any([sizes.max() < 0.95 * len(steps) - 3, keep_beat, move_on])
+
+
+def _runs_or_bursts(log: Log, moves: Moves) -> tuple[Steps, float]:
+    """The step before each row, which is 0 within a burst, and the step within runs, if any."""
+    steps, inner = np.diff(log.time, prepend=0) * ~log.starts_episode, ~log.starts_episode
+    pauses = steps > (MAX_FILLED + 1.5) * np.median(steps[steps > 0])
+    runs = pd.Series(steps * ~pauses).groupby((pauses | ~inner).cumsum())
+    if not (pauses.any() and 0 < runs.sum().median() < np.median(steps[pauses])):
+        return steps, 0.0
+    from scipy.stats import kendalltau
+
+    pace, is_long = steps[inner & ~pauses].mean(), runs.size().median() >= LONGEST_BURST
+    # A burst holds the rows of the pause before it, so the two grow together.
+    rows = runs.transform("size").to_numpy()[pauses]
+    grows = len(rows) > 2 and kendalltau(steps[pauses], rows, alternative="greater").pvalue < 1e-4
+    # Each of these is a sign of runs, and no one of them is proof.
+    signs = sum([is_long, pace >= FAST, len(rows) <= 2])
+    if _values_jump(moves[inner], pauses[inner]) or (not grows and (pace >= TOGETHER or signs > 1)):
+        return steps, pace
+    if signs and not grows:
+        raise _UnclearError(f"the rows may be runs, {pace:.3g} s apart, or may arrive in bursts")
+    return steps * pauses, 0.0
+
+
+def _values_jump(moves: Moves, long: Rows) -> bool:
+    """Whether the values bear the stamps out, by moving most on the long steps."""
+    from scipy.stats import hypergeom
+
+    moves = moves[:, moves.any(axis=0)]
+    if not (moves.size and 0 < long.mean() < 1):
+        return False
+    sizes = (moves / moves.mean(0)).sum(axis=1)
+    is_usual = np.median(sizes[long]) >= 1.5 * np.median(sizes[~long])
+    # The few moves of a coarse sensor may fall on the long steps by chance.
+    large = sizes > np.sort(sizes)[-long.sum() - 1]
+    chance = hypergeom.sf(large[long].sum() - 1, len(long), long.sum(), large.sum())
+    return all([is_usual, chance < 1e-3, *(moves[long].mean(0) > 1.5 * moves[~long].mean(0))])
+
+
+def _gaps(steps: Steps, pace: float) -> Rows:
     """The long steps for which no crowd of rows, just before or after, makes up."""
     time, gaps = steps.cumsum(), np.zeros(len(steps), bool)
     reach = max(len(steps) // 8, min(len(steps) // 4, 10), 1)
-    usual = np.median(time[reach:] - time[:-reach]) / reach or steps.mean()
+    usual = pace or np.median(time[reach:] - time[:-reach]) / reach or steps.mean()
     for _ in range(2):
         tick = np.median(steps[steps > TOGETHER * min(usual, 1)]) if usual else 0
         rows = np.flatnonzero(steps > max((MAX_FILLED + 1.5) * usual, 2.5 * tick))
