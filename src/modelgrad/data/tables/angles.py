@@ -6,47 +6,45 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
+from modelgrad.data.signals import Signals
+from modelgrad.data.tables.log import Log
 from modelgrad.errors import InputError, suggest
 
 Angles = str | Sequence[str] | Mapping[str, float]
 
 NAMED_PERIODS = {"rad": math.tau, "2pi": math.tau, "deg": 360.0}
 UNIT_IN_NAME = {
-    math.tau: re.compile(r"(?<![a-z])rad(ians?)?(?![a-z])", re.IGNORECASE),
-    360.0: re.compile(r"(?<![a-z])deg(rees?)?(?![a-z])|°", re.IGNORECASE),
+    math.tau: r"(?<![a-z])rad(ians?)?(?![a-z])",
+    360.0: r"(?<![a-z])deg(rees?)?(?![a-z])|°",
 }
 
 
-def declared_periods(angles: Angles, states: Sequence[str]) -> dict[str, float | None]:
-    """The period of each angle, or None where the data must show it."""
-    given: dict[str, Any] = {}
-    if isinstance(angles, Mapping):
-        given.update(angles)
-    else:
-        for text in [angles] if isinstance(angles, str) else map(str, angles):
-            for item in [text] if text in states else map(str.strip, text.split(",")):
-                name, _, period = item.rpartition("=")
-                given |= {name.strip(): period} if name and item not in states else {item: None}
-    for name in given:
-        if name not in states:
-            raise InputError(f"The angle {name!r} is not a state. {suggest(str(name), states)}")
+def periods_of(angles: Angles, signals: Signals, logs: Sequence[Log]) -> dict[str, float]:
+    """The period of each angle, as it was given or else as the logs show it."""
+    given: dict[str, Any] = dict(angles) if isinstance(angles, Mapping) else {}
+    for text in () if given else [angles] if isinstance(angles, str) else map(str, angles):
+        for item in [text] if text in signals.states else map(str.strip, text.split(",")):
+            name, _, period = item.rpartition("=")
+            given |= {name.strip(): period} if name and item not in signals.states else {item: None}
+    if others := [str(name) for name in given if name not in signals.states]:
+        advice = suggest(others[0], signals.states)
+        raise InputError(f"The angle {others[0]!r} is not a state. {advice}")
     return {
-        name: period if period is None else _period(name, period) for name, period in given.items()
+        name: _inferred(name, signals, logs) if period is None else _period(name, period)
+        for name, period in given.items()
     }
 
 
-def infer_period(name: str, title: str, values: Float[np.ndarray, " row"]) -> float:
+def _inferred(name: str, signals: Signals, logs: Sequence[Log]) -> float:
     """The period that the column's title names, or at which its values are seen to wrap."""
+    title = f"{name} {signals.reading.get('states', {}).get(name)}".lower()
+    values = np.concatenate([log.values[log.names.index(name)] for log in logs])
     values = values[~np.isnan(values)]
-    for period, unit in UNIT_IN_NAME.items():
-        if unit.search(title):
-            return period
-    for period in UNIT_IN_NAME:
-        fills_a_turn = 0.75 * period < np.ptp(values) < 1.05 * period
-        if fills_a_turn and np.abs(np.diff(values)).max() > period / 2:
-            return period
+    named = [period for period, unit in UNIT_IN_NAME.items() if re.search(unit, title)]
+    turns = [period for period in UNIT_IN_NAME if 0.75 < np.ptp(values) / period < 1.05]
+    if found := named or [period for period in turns if abs(np.diff(values)).max() > period / 2]:
+        return found[0]
     raise InputError(
         f"The period of the angle {name!r} is unclear: it runs from {values.min():g} to "
         f"{values.max():g} and is not seen to wrap. Give it as '{name}=rad', '{name}=deg' or "

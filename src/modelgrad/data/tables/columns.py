@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -16,7 +17,7 @@ Columns = Name | Sequence[Name] | Mapping[str, Name]
 # The column in which a table that `write` made describes itself.
 DESCRIPTION = "modelgrad"
 # A spreadsheet runs a cell that starts like this, unless an apostrophe stands before it.
-FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
+FORMULA = re.compile(r"^(?='*\s*[=+\-@\t\r])")
 
 
 class NamedColumn(NamedTuple):
@@ -32,11 +33,10 @@ class Header:
     def __init__(self, source: str, labels: Sequence[Any]) -> None:
         self.source, self.labels = source, list(labels)
         self.names = [str(label).strip() for label in labels]
-        self._positions: dict[str, list[int]] = {}
+        self._positions = defaultdict(list)
         for position, name in enumerate(self.names):
             # pandas calls a column with no name "Unnamed: 0".
-            key = _loosely(name or f"Unnamed: {position}")
-            self._positions.setdefault(key, []).append(position)
+            self._positions[_loosely(name or f"Unnamed: {position}")].append(position)
 
     def named(self, name: Name) -> list[int]:
         """The columns with this name. Letter case and spacing count only to break a tie."""
@@ -90,13 +90,7 @@ class Request:
 
     def names(self, header: Header, role: str) -> list[tuple[str | None, Name]]:
         """What a role asks for, once "A,B" and "T=Temperature" are taken apart."""
-        return [
-            pair
-            for short, name in self.roles[role]
-            for pair in (
-                [(short, name)] if short or isinstance(name, int) else _split(header, name)
-            )
-        ]
+        return [pair for short, name in self.roles[role] for pair in _split(header, short, name)]
 
     def is_named_by(self, header: Header) -> bool:
         """Whether a row that holds these labels is the header that the user has in mind."""
@@ -134,30 +128,21 @@ def is_position(name: Name) -> bool:
     return isinstance(name, int) or name.strip().isdecimal()
 
 
-def guard_formula(text: str) -> str:
-    return f"'{text}" if FORMULA.match(text) else text
-
-
-def unguard_formula(text: str) -> str:
-    return text.removeprefix("'") if FORMULA.match(text) else text
-
-
 def _pairs(role: str, given: Any) -> list[tuple[str | None, Name]]:
-    if given is None:
-        return []
+    many = isinstance(given, Iterable) and not isinstance(given, str)
+    pairs: list[Any] = [(None, n) for n in (given if many else [] if given is None else [given])]
     if isinstance(given, Mapping):
-        pairs: list[tuple[str | None, Any]] = [(str(key), name) for key, name in given.items()]
-    else:
-        many = isinstance(given, Iterable) and not isinstance(given, str)
-        pairs = [(None, name) for name in (given if many else [given])]
+        pairs = [(str(short), name) for short, name in given.items()]
     for _, name in pairs:
         if isinstance(name, bool) or not isinstance(name, str | Integral):
             raise InputError(f"{role} takes column names or positions, not {name!r}.")
     return [(short, str(name) if isinstance(name, str) else int(name)) for short, name in pairs]
 
 
-def _split(header: Header, text: str) -> list[tuple[str | None, Name]]:
+def _split(header: Header, given: str | None, text: Name) -> list[tuple[str | None, Name]]:
     """Commas part names and "=" gives a short name, except within a name that the header holds."""
+    if given or isinstance(text, int):
+        return [(given, text)]
     pieces = text.split(",")
     longest = 1 + max((name.count(",") for name in header.names), default=0)
     pairs: list[tuple[str | None, Name]] = []

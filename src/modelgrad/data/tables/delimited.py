@@ -7,19 +7,18 @@ import re
 import warnings
 from codecs import BOM_UTF16
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import charset_normalizer
 import pandas as pd
 from charset_normalizer.constant import IANA_SUPPORTED
 
-from modelgrad.data.tables.columns import Header, Request, unguard_formula
+from modelgrad.data.tables.columns import FORMULA, Header, Request
 from modelgrad.data.tables.limits import MAX_CELLS, MAX_ROWS, check_shape
 from modelgrad.data.tables.numerals import decimal_marks, numbers
-from modelgrad.data.tables.table import HEAD_ROWS, WAY_IN, Layout, Page, Table, body, locate
+from modelgrad.data.tables.table import HEAD_ROWS, WAY_IN, Page, Table, body, locate
 from modelgrad.errors import InputError
 
 HEAD_BYTES = 1 << 21
@@ -93,12 +92,20 @@ def _read(path: Path, encoding: str, lines: list[str], request: Request) -> Tabl
     # One more column than the rows should have, to see a row that runs over.
     spare = max([width, *map(len, first_rows)]) + 1
 
+    def uneven(row: object, comparison: str) -> InputError:
+        return InputError(
+            f"{path}, row {row}: there are {comparison} cells than the table's {width} columns, "
+            f"so it is unclear which is which. {WAY_IN}"
+        )
+
     def parse(**options: Any) -> pd.DataFrame:
-        with _opened(path, encoding, separator, layout) as text:
+        with path.open(encoding=encoding, errors="replace") as file, warnings.catch_warnings():
+            # Columns that mix numbers and text are sorted out later, with a better message.
+            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+            list(islice(_rows(file, separator), layout.first_row))
             return pd.read_csv(
-                text,
+                io.StringIO("".join(map(_tabbed, file))) if separator == ALIGNED else file,
                 sep={SPACES: r"\s+", ALIGNED: "\t"}.get(separator, separator),
-                header=None,
                 names=range(spare),
                 skip_blank_lines=False,
                 skipinitialspace=True,
@@ -107,7 +114,12 @@ def _read(path: Path, encoding: str, lines: list[str], request: Request) -> Tabl
                 **options,
             )
 
-    cells = parse(decimal=decimal, **EXACT)
+    try:
+        cells = parse(decimal=decimal, **EXACT)
+    except pd.errors.ParserError as error:
+        if line := re.search(r"fields in line (\d+)", str(error)):
+            raise uneven(layout.first_row + int(line[1]), "more") from error
+        raise InputError(f"{path} is damaged or cut off: {error}") from error
     check_shape(str(path), len(cells), width)
     cells.index += layout.first_row + 1
     is_spaced = separator in (SPACES, ALIGNED)
@@ -120,18 +132,18 @@ def _read(path: Path, encoding: str, lines: list[str], request: Request) -> Tabl
     cells, notes = body(cells, ~present.any(axis=1).to_numpy())
     present = present.loc[cells.index]
     if (long := present.iloc[:, width:].any(axis=1)).any():
-        raise _uneven(str(path), long.idxmax(), "more", width)
+        raise uneven(long.idxmax(), "more")
     if is_spaced and (short := ~present[width - 1].iloc[:-1]).any():
-        raise _uneven(str(path), short.idxmax(), "fewer", width)
+        raise uneven(short.idxmax(), "fewer")
     return Table(header, [cells[position] for position in range(width)], marks, notes)
 
 
 def _page(lines: list[str], separator: str) -> Page:
-    rows = _rows(iter(lines), separator)
     try:
-        return [[unguard_formula(cell.strip()) for cell in row] for row in rows]
+        rows = [[cell.strip() for cell in row] for row in _rows(iter(lines), separator)]
     except csv.Error:  # a cell of absurd length, so this is not the separator
         return []
+    return [[c.removeprefix("'") if FORMULA.match(c) else c for c in row] for row in rows]
 
 
 def _rows(lines: Iterator[str], separator: str) -> Iterator[list[str]]:
@@ -144,26 +156,3 @@ def _rows(lines: Iterator[str], separator: str) -> Iterator[list[str]]:
 
 def _tabbed(line: str) -> str:
     return ALIGNED_GAP.sub("\t", line.strip()) + "\n"
-
-
-@contextmanager
-def _opened(path: Path, encoding: str, separator: str, layout: Layout) -> Iterator[IO[str]]:
-    """The text from the first row of data on, with the parser's errors in the user's terms."""
-    with path.open(encoding=encoding, errors="replace") as file, warnings.catch_warnings():
-        # Columns that mix numbers and text are sorted out later, with a better message.
-        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-        list(islice(_rows(file, separator), layout.first_row))
-        try:
-            yield io.StringIO("".join(map(_tabbed, file))) if separator == ALIGNED else file
-        except pd.errors.ParserError as error:
-            if line := re.search(r"fields in line (\d+)", str(error)):
-                row = layout.first_row + int(line[1])
-                raise _uneven(str(path), row, "more", len(layout.header.names)) from error
-            raise InputError(f"{path} is damaged or cut off: {error}") from error
-
-
-def _uneven(source: str, row: object, comparison: str, width: int) -> InputError:
-    return InputError(
-        f"{source}, row {row}: there are {comparison} cells than the table's {width} columns, so "
-        f"it is unclear which is which. {WAY_IN}"
-    )

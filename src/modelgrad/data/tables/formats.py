@@ -4,6 +4,7 @@ import os
 import zipfile
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -45,17 +46,11 @@ def _read_excel(path: Path, request: Request) -> Table:
     import_extra("openpyxl", "tables")
     _check_unpacked_size(path)
     with pd.ExcelFile(path, engine="openpyxl") as book:
-
-        def parse(sheet: int, rows: int | None) -> pd.DataFrame:
-            return pd.read_excel(
-                book, sheet, header=None, nrows=rows, dtype=object, na_filter=False
-            )
-
-        heads = [parse(sheet, HEAD_ROWS) for sheet in range(len(book.sheet_names))]
+        parse: Any = partial(pd.read_excel, book, header=None, dtype=object, na_filter=False)
+        heads = [parse(sheet, nrows=HEAD_ROWS) for sheet in book.sheet_names]
         pages = [[[str(cell).strip() for cell in row] for row in head.values] for head in heads]
         layout = locate(str(path), pages, request)
-        cells = parse(layout.page, None).iloc[layout.first_row :]
-        sheet = book.sheet_names[layout.page]
+        cells = parse(sheet := book.sheet_names[layout.page]).iloc[layout.first_row :]
     check_shape(str(path), *cells.shape)
     cells.index += 1
     empty = cells.eq("")

@@ -16,11 +16,8 @@ PREFIX = "minari:"
 
 
 def is_minari(source: Any) -> bool:
-    return (
-        source.startswith(PREFIX)
-        if isinstance(source, str)
-        else hasattr(source, "iterate_episodes")
-    )
+    is_named = isinstance(source, str) and source.startswith(PREFIX)
+    return is_named or hasattr(source, "iterate_episodes")
 
 
 def read_minari(source: Any) -> Trajectories:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from modelgrad.data.signals import LOGGED_ROLES, Signals
-from modelgrad.data.tables.angles import Angles, declared_periods, infer_period
+from modelgrad.data.tables.angles import Angles, periods_of
 from modelgrad.data.tables.clock import TIME_UNITS, seconds
 from modelgrad.data.tables.columns import Columns, Name, NamedColumn, Request
 from modelgrad.data.tables.condition import chosen
@@ -30,7 +30,6 @@ from modelgrad.storage import PathLike
 
 Source = PathLike | pd.DataFrame
 Options = Mapping[str, str | None]
-Found = Mapping[str, Sequence[NamedColumn]]
 
 
 def read(
@@ -66,12 +65,7 @@ def read(
         dt: Seconds from row to row. With `time`, the log is resampled to it.
         angles: The states that wrap: names, "name=360", or {name: period}.
     """
-    roles = {
-        "states": states,
-        "actions": actions,
-        "disturbances": disturbances,
-        "schedules": schedules,
-    }
+    roles = dict(zip(LOGGED_ROLES, (states, actions, disturbances, schedules), strict=True))
     request = Request.of(**roles, reward=reward, time=time, episode=episode)
     options = {"time_unit": time_unit, "time_format": time_format, "keep": keep}
     if time_unit not in (None, *TIME_UNITS):
@@ -98,7 +92,7 @@ def read(
     signals = described_as[0]
     # The slowest log sets the grid, so that no file has its data made up.
     dt = float(dt) if dt else max((log.step for log in logs if log.step), default=None)
-    periods = {**signals.angles, **_periods(angles, signals, logs)}
+    periods = {**signals.angles, **periods_of(angles or (), signals, logs)}
     for log in logs:
         mend(log, dt, {name: periods[name] for name in periods.keys() - signals.angles.keys()})
         if log.step and dt:
@@ -108,8 +102,7 @@ def read(
         signals = replace(signals, dt=dt, angles=periods, reading=reading)
     for earlier, log in pairwise(logs):
         log.row_numbers = log.row_numbers + earlier.row_numbers.max() + 1
-    parts = [_trajectories(log, signals, is_one_of_many=len(logs) > 1) for log in logs]
-    return parts[0] if len(parts) == 1 else Trajectories.join(parts)
+    return Trajectories.join([_trajectories(log, signals, len(logs) > 1) for log in logs])
 
 
 def _load(table: Table, request: Request, options: Options, has_dt: bool) -> tuple[Log, Signals]:
@@ -150,14 +143,13 @@ def _with_saved_columns(request: Request, saved: Signals, table: Table) -> Reque
         return Request({"time": [], **own})
     if request.roles["states"] or request.roles["actions"]:
         own["disturbances"] = own["schedules"] = []
-    return Request(
-        {role: request.roles.get(role) or own.get(role, []) for role in {**request.roles, **own}}
-    )
+    return Request({**request.roles, **{r: own[r] for r in own if not request.roles.get(r)}})
 
 
-def _log(table: Table, found: Found, options: Options) -> Log:
+def _log(table: Table, found: Mapping[str, list[NamedColumn]], options: Options) -> Log:
     header, at = table.header, {role: [each.position for each in found[role]] for role in found}
-    signals = [each for role in (*LOGGED_ROLES, "reward") for each in found[role]]
+    roles = (*LOGGED_ROLES, "reward")
+    signals = [each for role in roles for each in found[role]]
     time = _time(table, at, options)
     rows, kept = time.index, pd.Series(True, time.index)
     if keep := options["keep"]:
@@ -177,9 +169,7 @@ def _log(table: Table, found: Found, options: Options) -> Log:
     for each in at.get("terminated", ()):
         ends = numbers(table, each).reindex(rows).to_numpy() > 0
     names = [each.short for each in signals]
-    is_held = np.array(
-        [each in (*found["actions"], *found["schedules"], *found["reward"]) for each in signals]
-    )
+    is_held = np.array([r not in ("states", "disturbances") for r in roles for _ in found[r]])
     stamps, numbering = time.to_numpy(np.float64), rows.to_numpy()
     log = Log(header.source, names, values, is_held, stamps, numbering, starts, ends, table.notes)
     log.leave_out(np.isnan(log.time), "with no time")
@@ -220,16 +210,6 @@ def _check_alike(described_as: Sequence[Signals], sources: Sequence[str]) -> Non
             )
         if signals.interface and first.interface and signals.interface != first.interface:
             raise InputError(f"{source} and {sources[0]} come from different environments.")
-
-
-def _periods(angles: Angles, signals: Signals, logs: Sequence[Log]) -> dict[str, float]:
-    def inferred(name: str) -> float:
-        title = f"{name} {signals.reading.get('states', {}).get(name)}"
-        values = np.concatenate([log.values[log.names.index(name)] for log in logs])
-        return infer_period(name, title, values)
-
-    declared = declared_periods(angles or (), signals.states)
-    return {name: period or inferred(name) for name, period in declared.items()}
 
 
 def _trajectories(log: Log, signals: Signals, is_one_of_many: bool) -> Trajectories:

@@ -66,11 +66,8 @@ class Layout(NamedTuple):
 
 def locate(source: str, pages: Sequence[Page], request: Request) -> Layout:
     """The page whose header holds the user's names; failing that, the one most like a table."""
-    layouts = [
-        layout
-        for index, page in enumerate(pages)
-        if (layout := _layout(source, index, page, request))
-    ]
+    found = (_layout(source, index, page, request) for index, page in enumerate(pages))
+    layouts = list(filter(None, found))
     if not layouts:
         raise InputError(f"{source} has no rows of numbers.")
     best = max(layouts, key=lambda layout: layout.merit)
@@ -80,9 +77,8 @@ def locate(source: str, pages: Sequence[Page], request: Request) -> Layout:
 
 def body(cells: pd.DataFrame, empty: Bool[np.ndarray, " row"]) -> tuple[pd.DataFrame, list[str]]:
     """The rows under a header, less empty rows, comments and a closing row of totals."""
-    skipped = empty.copy()
-    filled, notes = np.flatnonzero(~skipped), []
-    if len(filled) and (inner := skipped[filled[0] : filled[-1]].sum()):
+    skipped, filled, notes = empty.copy(), np.flatnonzero(~empty), []
+    if len(filled) and (inner := empty[filled[0] : filled[-1]].sum()):
         notes.append(f"Skipped {count(int(inner), 'empty row')}.")
     first = cells.iloc[:, 0]
     if not pd.api.types.is_numeric_dtype(first):

@@ -3,14 +3,14 @@
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from modelgrad.data.tables.columns import DESCRIPTION, Request, guard_formula
+from modelgrad.data.tables.columns import DESCRIPTION, FORMULA, Request
 from modelgrad.data.tables.description import describe, described, own_column, signal_names
 from modelgrad.data.tables.formats import open_table
 from modelgrad.data.trajectories import Trajectories
@@ -80,21 +80,11 @@ def check_ending(path: PathLike) -> str:
 
 
 def _write_text(frame: pd.DataFrame, path: Path, separator: str) -> None:
-    for name, column in frame.items():
-        if column.dtype.kind == "O":
-            frame[name] = column.map(
-                lambda cell: guard_formula(cell) if isinstance(cell, str) else cell
-            )
-    frame.rename(columns=guard_formula).to_csv(path, sep=separator, index=False)
-
-
-def _write_parquet(frame: pd.DataFrame, path: Path) -> None:
-    frame.to_parquet(path, index=False)
+    header = [FORMULA.sub("'", name) for name in frame.columns]
+    frame.replace(FORMULA, "'", regex=True).to_csv(path, sep=separator, index=False, header=header)
 
 
 def _write_excel(frame: pd.DataFrame, path: Path) -> None:
-    from openpyxl import Workbook
-    from openpyxl.cell import WriteOnlyCell
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
     words = [*frame.columns, *frame.select_dtypes(exclude="number").astype(str).stack().dropna()]
@@ -105,23 +95,12 @@ def _write_excel(frame: pd.DataFrame, path: Path) -> None:
             f"An .xlsx file holds under {EXCEL_ROWS:,} rows, {EXCEL_CHARACTERS:,} characters in a "
             "cell, and no control characters. Write this table as .csv or .parquet."
         )
-    book = Workbook(write_only=True)
-    sheet = book.create_sheet()
-
-    def cell(value: Any) -> Any:
-        if not isinstance(value, str | float):
-            return value
-        if value == "" or (isinstance(value, float) and not np.isfinite(value)):
-            return None
+    with pd.ExcelWriter(path, engine="openpyxl") as book:
+        frame.replace([np.inf, -np.inf], np.nan).to_excel(book, index=False)
         # Left to itself, openpyxl makes "=1+1" a formula and drops a float's 17th digit.
-        typed = WriteOnlyCell(sheet, str(value))
-        typed.data_type = "s" if isinstance(value, str) else "n"
-        return typed
-
-    sheet.append([cell(name) for name in frame.columns])
-    for row in frame.itertuples(index=False, name=None):
-        sheet.append([cell(value) for value in row])
-    book.save(path)
+        for cell in chain.from_iterable(book.book.active):
+            if isinstance(value := cell.value, str | float) and value != "":
+                cell.value, cell.data_type = str(value), "s" if isinstance(value, str) else "n"
 
 
 def _write_npz(frame: pd.DataFrame, path: Path) -> None:
@@ -139,7 +118,7 @@ NEEDS = {".parquet": "pyarrow", ".xlsx": "openpyxl"}
 WRITERS: dict[str, Callable[[pd.DataFrame, Path], None]] = {
     ".csv": partial(_write_text, separator=","),
     ".tsv": partial(_write_text, separator="\t"),
-    ".parquet": _write_parquet,
+    ".parquet": partial(pd.DataFrame.to_parquet, index=False),
     ".xlsx": _write_excel,
     ".npz": _write_npz,
 }
