@@ -163,6 +163,16 @@ def test_bad_stamps(stamps, message):
         log(stamps)
 
 
+@pytest.mark.parametrize(
+    ("rest", "columns"), [("", (0, 1, 2)), ("", ("t", "y", "u")), ("\tok", ("t", "y", "u"))]
+)
+def test_the_space_within_a_date_is_no_separator_among_tabs(tmp_path, rest, columns):
+    rows = "".join(f"2024-01-01 00:00:0{k}\t{k}.5\t1{rest}\n" for k in range(3))
+    (tmp_path / "a.txt").write_text(f"t\ty\tu{rest}\n{rows}")
+    data = read(tmp_path / "a.txt", time=columns[0], states=columns[1], actions=columns[2])
+    assert (data.signals.dt, data.states.ravel().tolist()) == (1, [0.5, 1.5, 2.5])
+
+
 def test_dates_in_aligned_columns(tmp_path):
     rows = "".join(f"2024-01-01 00:00:0{k}   {k}.5 -{k}\n" for k in range(3))
     (tmp_path / "a.txt").write_text("Time stamp    y  u\n" + rows)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median_high
+from statistics import mean, median_high
 from typing import NamedTuple
 
 import numpy as np
@@ -59,9 +59,9 @@ class Layout(NamedTuple):
     page: int
     header: Header
     first_row: int
-    # Whether the header holds the names that were asked for, how like a table the page is, and
-    # whether the rows reach the header's last name.
-    merit: tuple[bool, float, bool]
+    # Whether the header holds the names that were asked for, and one for each cell; how like a
+    # table the page is; and whether the rows reach the header's last name.
+    merit: tuple[bool, bool, float, bool]
 
 
 def locate(source: str, pages: Sequence[Page], request: Request) -> Layout:
@@ -116,7 +116,8 @@ def _layout(source: str, index: int, page: Page, request: Request) -> Layout | N
         return None
     width = median_high([len(cells) for cells in page[first_row:] if any(cells)] or [0])
     header = _header(source, labels, width)
-    merit = (named is not None, _likeness(page), not any(header.names[width:]))
+    is_whole = named is not None and width <= len(header.names)
+    merit = (named is not None, is_whole, _likeness(page), not any(header.names[width:]))
     return Layout(index, header, first_row, merit)
 
 
@@ -152,7 +153,6 @@ def _data_cells(cells: Sequence[str]) -> int:
 
 
 def _likeness(page: Page) -> float:
-    """The share of the page's last cells that are data, in rows of two cells or more."""
+    """The mean share of data among the cells of the page's last rows. A lone cell is no row."""
     rows = [cells for cells in page if any(cells)][-50:]
-    data = sum(_data_cells(cells) for cells in rows if len(cells) > 1)
-    return data / sum(bool(cell) for cells in rows for cell in cells)
+    return mean((len(row) > 1) * _data_cells(row) / sum(map(bool, row)) for row in rows)
