@@ -33,6 +33,8 @@ class Benchmark(NamedTuple):
     given: int
     unit: str
     per_file_unit: float
+    # Whether an output may depend on the input of its own row, which so moves up one.
+    is_early: bool = True
 
 
 def columns(path: Path, action: str, state: str) -> np.ndarray:
@@ -78,15 +80,15 @@ BENCHMARKS = {
     "silverbox": Benchmark(silverbox, 50, "mV", 1000),
     "disk": Benchmark(disk, 50, "rad", 1),
     "emps": Benchmark(emps, 20, "mm", 1000),
-    "building": Benchmark(building, 50, "K", 1),
-    "aeropendulum": Benchmark(aeropendulum, 50, "degrees", 1),
+    "building": Benchmark(building, 50, "K", 1, False),
+    "aeropendulum": Benchmark(aeropendulum, 50, "degrees", 1, False),
 }
 
 
-def as_log(rows: np.ndarray) -> mg.Trajectories:
-    """In these records an output may depend on the input of its own row, which so moves up one."""
+def as_log(rows: np.ndarray, is_early: bool) -> mg.Trajectories:
     table = pd.DataFrame(rows)
-    table[0] = np.append(rows[1:, 0], rows[-1, 0])
+    if is_early:
+        table[0] = np.append(rows[1:, 0], rows[-1, 0])
     return mg.read(table, states=[1], actions=[0], disturbances=list(table.columns[2:]))
 
 
@@ -98,8 +100,8 @@ def main() -> None:
     arguments = parser.parse_args()
     print("| Log | Median RMSE | Each seed | Median CPU seconds |\n|---|---|---|---|")
     for name in arguments.logs.split(","):
-        parts, given, unit, per_file_unit = BENCHMARKS[name]
-        training, test = map(as_log, parts(arguments.folder))
+        parts, given, unit, per_file_unit, is_early = BENCHMARKS[name]
+        training, test = (as_log(part, is_early) for part in parts(arguments.folder))
         errors, seconds = [], []
         for seed in map(int, arguments.seeds.split(",")):
             started = time.process_time()

@@ -68,17 +68,23 @@ def choose(
     noise = np.log((segments.errors(best.cell)[segments.valid] ** 2).mean(0) + EXACT**2).mean() / 2
     floor, left = noise + math.log(recipe.above_noise), validation.unexplained(cells)
     # An integrator would add up every error that a freer model makes under new inputs.
-    wary = feedback or not best.cell.reads.all()
+    wary = (feedback and best.cell.loads) or not best.cell.reads.all()
+    # With no load to mislead it, a long log has the rows to polish a hidden layer on free runs.
+    polishing = not (wary or validation.log_is_short) and best.cell.width > best.cell.frictions
     enough = validation.held_out(cells) < floor or (wary and left < recipe.unexplained)
-    if enough or not choice.actions_matter:
+    if (enough and not polishing) or not choice.actions_matter:
         return choice
     rival = validation.candidate([cell.unloaded() for cell in cells], recipe.steps, best.penalty)
     if (
         validation.held_out(rival.cells) > floor
+        and validation.unexplained(rival.cells) > recipe.negligible
         and (found := search()).score < rival.score - recipe.affine_credit
     ):
         rival = found
-    bar = min(recipe.free_run_share * left, recipe.unexplained if feedback else math.inf)
+    bar = min(
+        left * (1 if polishing else recipe.free_run_share),
+        recipe.unexplained if feedback else math.inf,
+    )
     return Choice(rival) if validation.unexplained(rival.cells) < bar else choice
 
 

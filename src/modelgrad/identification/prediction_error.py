@@ -107,15 +107,16 @@ class PredictionError:
             cell = self._with_integrators(linear).cell
             forms = [cell.hammerstein().widened(3, self.random)]
             if len(cell.reads) > len(cell.radians) + len(cell.loads):  # a speed is a hidden number
-                forms.append(cell.rubbing())
+                # Friction is hard to get going, so it starts from both, where they differ.
+                forms += [cell.rubbing()] + [linear.cell.rubbing()] * (cell is not linear.cell)
             if linear is orders[-1] or best.cell.width > 3:
                 forms += [
                     cell.affine().widened(width // 2, self.random),
                     cell.widened(width, self.random),
                 ]
-            best = _best(
-                [best, *(self.fit(each, penalty) for each in forms if self.budget.spent < 1)]
-            )
+            # However little of the budget is left, every form is tried once.
+            affordable = (each for each in forms if linear is orders[-1] or self.budget.spent < 1)
+            best = _best([best, *(self.fit(each, penalty) for each in affordable)])
         if not best.cell.width or self.budget.spent > 1:
             return best
         grown = best.cell.grown_to(len(best.cell.stride) + 1, 0.3, self.random)
