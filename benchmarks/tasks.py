@@ -7,11 +7,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
+from gymnasium.vector.utils import concatenate, create_empty_array
 from gymnasium.wrappers import TransformAction, TransformObservation
 
 import modelgrad  # noqa: F401  (registers the point mass)
 
-FIRST_SEED, FIRST_SCORING_SEED = 100, 10_000
+FIRST_SEED, FIRST_SCORING_SEED = 2000, 10_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,30 @@ def with_noise() -> gymnasium.Env:
     return TransformAction(seen, lambda a: a + env.np_random.normal(0, 0.3, 1), env.action_space)
 
 
+class Late(gymnasium.Wrapper):
+    """Each action arrives six steps late."""
+
+    def reset(self, **arguments: Any) -> Any:
+        self.pipe = [0 * self.action_space.low] * 6
+        return super().reset(**arguments)
+
+    def step(self, action: np.ndarray) -> Any:
+        self.pipe.append(action)
+        return super().step(self.pipe.pop(0))
+
+
+def motor() -> gymnasium.Env:
+    import gym_electric_motor
+
+    env = gym_electric_motor.make("Cont-CC-PermExDc-v0", visualization=())
+    return gymnasium.wrappers.TimeLimit(env, 200)
+
+
+gymnasium.register("LatePendulum-v0", lambda: Late(gymnasium.make("Pendulum-v1")))
+gymnasium.register("Motor-v0", motor)
+gymnasium.register(
+    "ShortCliffWalking-v0", lambda: gymnasium.make("CliffWalking-v1", max_episode_steps=100)
+)
 gymnasium.register("PendulumWithoutVelocity-v0", without_velocity)
 gymnasium.register("NoisyPendulum-v0", with_noise)
 gymnasium.register(
@@ -53,6 +78,14 @@ TASKS = {
     "no-velocity": Task("PendulumWithoutVelocity-v0", -220, 3000, 3000),
     "noisy": Task("NoisyPendulum-v0", -220, 2000, 2000),
     "sparse": Task("SparsePointMass-v0", 25, 10_000, 10_000),
+    "late": Task("LatePendulum-v0", -300, 4000, 4000),
+    "motor": Task("Motor-v0", -1.5, 3000, 3000),
+    "lake": Task("FrozenLake-v1", 0.65, 5000, 5000, episodes=200),
+    "cliff": Task("ShortCliffWalking-v0", -15, 2000, 2000),
+    "taxi": Task("Taxi-v4", 6, 20_000, 20_000),
+    "lander": Task("LunarLander-v3", 200, 30_000, 30_000),
+    "continuous-lander": Task("LunarLanderContinuous-v3", 200, 30_000, 30_000),
+    "swimmer": Task("Swimmer-v5", 250, 20_000, 20_000, episodes=5),
     "cem": Task("CartPole-v1", 475, 100_000, 100_000, options={"method": "cem"}),
     "reinforce": Task("CartPole-v1", 475, 200_000, 200_000, options={"method": "reinforce"}),
     "mpc": Task("Pendulum-v1", -200, 1000, 1000, options={"method": "mpc"}),
@@ -65,10 +98,11 @@ TASKS = {
 def score(task: Task, agent: Any) -> float:
     """The mean return of anything with SB3's `predict`, acting deterministically."""
     envs = [gymnasium.make(task.env, disable_env_checker=True) for _ in range(task.episodes)]
-    seen = np.array([env.reset(seed=FIRST_SCORING_SEED + i)[0] for i, env in enumerate(envs)])
-    running, total, state = set(range(len(envs))), 0.0, None
+    seen = [env.reset(seed=FIRST_SCORING_SEED + i)[0] for i, env in enumerate(envs)]
+    running, total, state, space = set(range(len(envs))), 0.0, None, envs[0].observation_space
     while running:
-        actions, state = agent.predict(seen, state, deterministic=True)
+        batch = concatenate(space, seen, create_empty_array(space, len(seen)))
+        actions, state = agent.predict(batch, state, deterministic=True)
         for i in sorted(running):
             seen[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
             total += float(reward)

@@ -255,7 +255,7 @@ def test_the_report_sets_it_beside_a_pid(agent):
     (record,) = (each for each in agent.metrics if each["stage"] == "course")
     ours, pid = record["controller"], record["pid"]
     assert ours["outside"] < pid["outside"] / 3 and ours["reward"] > pid["reward"]
-    assert "passes a limit that moves" in str(agent.trust) or agent.trust.verdict == "good"
+    assert "passes a moving limit" in str(agent.trust) or agent.trust.verdict == "good"
 
 
 def test_a_planner_improves_on_a_rough_policy_and_keeps_its_levels(model, tmp_path):

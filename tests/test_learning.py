@@ -11,6 +11,7 @@ from scipy.optimize import lsq_linear
 from tasks import Answer, observed
 
 import modelgrad as mg
+from modelgrad.controllers.gradient import Gradient
 from modelgrad.controllers.shaping import nothing_found
 from modelgrad.data.scaling import Scaling
 from modelgrad.models.free_run import free_runs
@@ -80,7 +81,7 @@ def test_hidden_state_is_noticed_and_the_policy_remembers():
     assert agent.model.kind == "rnn"
     assert agent.predict(np.zeros(1))[1] is not None
     seeing = mg.evaluate(mg.train(POINT, steps=200, env_kwargs={"d": 1}))
-    assert mg.evaluate(agent, env).mean_return > 1.4 * seeing.mean_return
+    assert mg.evaluate(agent, env).mean_return > 1.5 * seeing.mean_return
 
 
 def test_the_noise_is_learned():
@@ -149,3 +150,41 @@ def test_no_two_members_learn_from_the_same_rows():
     seen = {tuple(model.ensemble.holders() != member) for member in range(4)}
     assert len(seen) == 4
     assert not any(all(rows) for rows in seen)
+
+
+def test_a_table_finds_the_shortest_way_along_the_cliff_and_resumes(tmp_path):
+    options = {"env_kwargs": {"max_episode_steps": 100}, "out": tmp_path / "run", "resume": True}
+    mg.train("CliffWalking-v1", steps=300, **options)
+    agent = mg.train("CliffWalking-v1", steps=1500, **options)
+    assert mg.evaluate(mg.load(tmp_path / "run"), episodes=1).mean_return == -13
+    assert agent.model is None and agent.steps == 1500
+
+
+def test_a_table_learns_the_odds_of_a_slippery_lake():
+    agent = mg.train("FrozenLake-v1", steps=5000)
+    assert mg.evaluate(agent, episodes=300).mean_return > 0.62
+
+
+def test_an_action_that_is_six_steps_late_is_found():
+    class Late(Slider):
+        def reset(self, **arguments):
+            self.pipe = [np.zeros(1, np.float32)] * 6
+            return super().reset(**arguments)
+
+        def step(self, action):
+            self.pipe.append(action)
+            return *super().step(self.pipe.pop(0))[:3], self.steps == 40, {}
+
+    model = mg.fit(mg.collect(Late(), steps=600, exploration="uniform"), updates=600)
+    assert model.architecture.lags[1] == 6
+    states = model.simulate([[0.0]], [[1.0]] + [[0.0]] * 9)[:, 0]
+    np.testing.assert_allclose(states, [0] * 7 + [0.2] * 3, atol=0.03)
+
+
+def test_without_a_critic_the_horizon_follows_the_data(monkeypatch):
+    horizons, learn = [], Gradient.learn
+    monkeypatch.setattr(
+        Gradient, "learn", lambda self, _: horizons.append(self.hyper.horizon) or learn(self, 1)
+    )
+    mg.train("Pendulum-v1", steps=150, critic=False)
+    assert horizons == [50, 100, 150]

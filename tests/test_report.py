@@ -178,7 +178,7 @@ def test_notes_come_from_the_data_and_the_metrics(log):
     ids=["one-hot states", "one-step episodes", "no model"],
 )
 def test_the_shortest_runs_have_a_report(env, method, tmp_path):
-    page = write(run_of(mg.train(env, steps=20, method=method)), tmp_path)
+    page = write(run_of(mg.train(env, steps=20, method=method, kind="mlp")), tmp_path)
     assert "<dt>Real steps</dt><dd>20</dd>" in page
     assert ("Predicted against real" in page) == (method == "gradient")
     assert not re.search(r"\bnan\b", page)

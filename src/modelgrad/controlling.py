@@ -64,7 +64,9 @@ def _learn_network(
     elif settings.method == "mpc":
         raise InputError("method 'mpc' plans for the learned reward only. Use 'gradient'.")
     else:
-        objective = Return(model, Reward(settings.reward, model, settings.method == "gradient"))
+        objective = Return(
+            model, Reward(settings.reward, model.signals, settings.method == "gradient")
+        )
     world = World(model, model.replay(), objective)
     metrics.append({"stage": "objective", "shaping": objective.active})
     policy = new_policy(model.signals, settings, width, model.architecture.history, random)

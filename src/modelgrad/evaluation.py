@@ -12,6 +12,7 @@ from jaxtyping import Float
 from modelgrad.agent import Agent
 from modelgrad.analysis.episodes import episodes_of
 from modelgrad.analysis.forecast import imagined_returns
+from modelgrad.analysis.limits import approaches
 from modelgrad.analysis.verdict import Verdict
 from modelgrad.compute.runtime import default_dtype, learning
 from modelgrad.controllers.acting import PolicyActor
@@ -121,6 +122,8 @@ def _is_variant(known: Interface | None, env: Environment, settings: EvaluateSet
 def _test_record(agent: Agent, data: Trajectories) -> dict[str, Any]:
     """A line for the agent's metrics: each real return, and the model's forecast of it."""
     record: dict[str, Any] = {"stage": "test", "real": data.returns.tolist()}
+    if agent.policy.layout.native and "steps" in agent.settings:
+        record["approaches"] = approaches(data, agent.settings)
     if agent.model and agent.policy.layout.native:
         replay = Replay(data, agent.model.scaling, np.full(len(data.states), -1))
         steps = int(data.lengths.max()) - 1

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from modelgrad.errors import InputError, suggest
 
@@ -35,6 +36,14 @@ def interval(label: str, pair: Any, defaults: Any = (-math.inf, math.inf)) -> tu
     if low >= high:
         raise InputError(f"{label} must have low below high, not {low:g} and {high:g}.")
     return low, high
+
+
+def ranges(option: str, given: Any, names: Sequence[str]) -> Float[np.ndarray, "2 name"]:
+    """The low and the high end for each name, which are infinite where none is given."""
+    ends = np.repeat([[-np.inf], [np.inf]], len(names), 1)
+    for label, index, pair in entries(option, given, names):
+        ends[:, index] = interval(label, pair)
+    return ends
 
 
 def finite(label: str, value: Any) -> float:

@@ -24,6 +24,10 @@ class RoundsRecipe(NamedTuple):
     effort: float = 0.5  # updates grow with a round's length to this power
     first_check: float = 150.0  # steps before the kind of model is first questioned
     check_growth: float = 1.6  # the data grows by this factor until it is questioned again
+    mature: int = 2000  # from these steps on, the policy's rate falls
+    decay: float = 0.75  # with the steps to this power,
+    averaging: float = 0.3  # and the agent's weights go only this share of the way to each round's
+    offline: int = 6  # the first round's updates are this many times more with earlier data
     longest_episode: int = 1000  # `cem` and `reinforce` cut a real episode here
     first_steps: int = 500  # their first round only shows how large the states are
     first_episodes: int = 4
@@ -34,7 +38,41 @@ class ExploringRecipe(NamedTuple):
 
     hold: tuple[float, float] = (1.0, 40.0)  # steps for which a random action is held
     boldness: float = 1.6  # real noise over the policy's own, since small jitter averages out
+    gentle: float = 0.2  # the share of it that is left with earlier data
     persistence: float = 0.8  # how much of that noise carries over a step
+
+
+class CautionRecipe(NamedTuple):
+    """Learning from a start controller, or within limits. Actions span -1 to 1."""
+
+    first_say: float = 0.02  # how far an action may at first differ from the start's
+    growth: float = 2.0  # its factor after a round that went as expected
+    surprise: float = 2.0  # one did not if the model's error was this many times the usual,
+    explained: float = 0.3  # and more than this share of the states' change
+    dither: float = 0.5  # the most that noise adds, as a share of the say
+    persistence: float = 0.6  # how much of that noise carries over a step
+    approach: float = 0.6  # a round may go this share of the way from the data to a limit,
+    stride: float = 0.22  # and this share of the data's range away from any state in it
+    longest_stride: float = 0.08  # but at most this share of the way from the start to a limit,
+    least_margin: float = 0.025  # of which this share is always kept clear
+    reserve: float = 0.4  # the share of an action's effect that safety must not count on
+    stretch: float = 1.5  # the shield allows for the states moving this many times as far
+    reaches: tuple[float, float] = (0.7, 0.4)  # of a stride, for a policy and for the last one
+    straying: float = 0.7  # what that distance again counts, in deviations past a limit
+    # What the shield, a policy, and the last one keep clear of a limit, in errors of the model.
+    margins: tuple[float, ...] = (3.0, 3.5, 4.5)
+    widening: float = 1.5  # their factor each time that a limit is passed all the same
+    # The shares of the way from the start's action to the policy's that the shield tries.
+    concessions: tuple[float, ...] = (1.0, 0.9, 0.75, 0.5)
+    round_growth: float = 0.03  # limits are neared a round at a time, so rounds stay short
+    look_ahead: int = 20  # steps, and the model's history on top
+    trespass: float = 10.0  # the policy's price for a deviation past its fence, in typical rewards
+    trust_region: float = 5.0  # and for going past its say by as much again,
+    move: float = 0.5  # and for the square of a move
+    check_growth: float = 1.25  # with limits, the kind of model is questioned more often
+    imitation_updates: int = 300
+    imitation_rows: int = 64
+    imitation_rate: float = 0.01
 
 
 class ModelRecipe(NamedTuple):
@@ -42,7 +80,7 @@ class ModelRecipe(NamedTuple):
 
     width: int = 64  # hidden units for every `quantities` states and actions
     quantities: int = 12
-    history: int = 4  # rows that an `rnn` looks back
+    history: int = 4  # rows that the observer of an `rnn` looks back
     latent: int = 8  # its hidden numbers
     horizon: int = 6  # the steps of free run that it is trained on
     # Of `fit`: the first, and one more for two steps, up to the second.
@@ -51,16 +89,27 @@ class ModelRecipe(NamedTuple):
     rate: float = 0.01  # at the smallest width; a wider network takes it in proportion more gently
     weight_decay: float = 0.01
     recent: float = 0.25  # the share of a batch from the newest steps, where the policy now goes
+    ridge: float = 0.001  # on the squared weights of a first linear fit
+    shrinkage_rows: int = 5000
+    shrinkage_gain: float = 0.9  # a blend of the two must leave less than this share of the error
     runaway: float = 3.0  # a round is undone if the relative error grows this much
     log_spread: tuple[float, ...] = (-5.0, 2.0)  # the range of the predicted noise
     ripple: float = 0.02  # a one-hot state's chance below this is no possibility
+    rare_rewards: float = 0.02  # the share at either end that the reward's unit leaves out,
+    flat_rewards: float = 0.02  # unless that leaves less than this share of it
     reward_headroom: float = 0.25  # predicted rewards pass those seen by this share at most
     # The reward reads the change of state faintly, to use it only at need.
     change_weight: float = 0.3
     invariant_miss: float = 0.001  # states lie this close to an equation, in typical changes
-    rescale: float = 0.25  # standard units are renewed once they are off by this share
+    rescale: float = 0.25  # standard units are renewed once they are off by this share,
+    settled: int = 1000  # times the steps over these, since later a change upsets what is learned
     unexplained: float = 0.02  # history is tried if this share of a state's change is missed,
     scant: float = 20.0  # plus this over the steps
+    longest_lag: int = 16  # the most rows that it may reach back
+    lag_evidence: float = 6.0  # what they must gain in the information criterion,
+    least_lag_gain: float = 0.002  # and each number in the logarithm of the squared error
+    rival_gains: tuple[float, float] = (0.3, 1.2)  # by which a rival must cut it: little, or much,
+    luck: float = 14.0  # plus this over the root of the steps
     plenty: int = 3000  # from these steps on history also polishes contacts, which is not worth it,
     unexplained_in_plenty: float = 0.15  # so the bar rises
 
@@ -77,7 +126,9 @@ class PolicyRecipe(NamedTuple):
     from_starts: tuple[float, ...] = (0.1, 0.5)
     leeway: float = 0.5  # imagined states stay within this share of their range beyond the data
     reach: float = 3.0  # a network reads a state far outside the data as this many deviations out
-    spread: tuple[float, ...] = (0.08, 1.0)  # the range of a Gaussian head's deviation
+    # A Gaussian head's deviation: the least, the first and the most.
+    spread: tuple[float, ...] = (0.004, 0.63, 1.0)
+    planning_spread: tuple[float, ...] = (0.08, 0.63, 1.0)  # a planner must know other actions too
     saturation: float = 1.75  # a mean beyond this pays a steep price, since tanh hides its gradient
     # Of a discrete action's gradient is the score function: noisy, but right.
     score_share: float = 0.2
@@ -118,8 +169,19 @@ class SearchRecipe(NamedTuple):
     plan_horizon: int = 12  # three times this without a critic
     plan_discount: float = 0.99  # without a critic
     plan_spread: float = 0.7  # of the first draws, in the units of a head's outputs
+    departure: float = 0.3  # typical rewards, for each squared difference from the guide's action
     reinforce_rate: float = 0.01
     group: int = 8  # episodes that serve as each other's baseline
+
+
+class TableRecipe(NamedTuple):
+    """Where the observation and the action are one choice each."""
+
+    discount: float = 0.99
+    optimism: float = 0.5  # the weight of the doubt about an outcome, over its count
+    sweeps: int = 2  # of value iteration at each step
+    certainty: float = 10.0  # the logit of the best action
+    longest_round: int = 2000
 
 
 class LogRecipe(NamedTuple):
@@ -147,11 +209,10 @@ class LogRecipe(NamedTuple):
     plausible: float = 3.0  # a longer dead time is preferred if it loses less than this of the same
     load_memory: float = 1000.0  # rows in which an unmeasured load fades
     residual_lags: int = 20
-    above_noise: float = (
-        2.0  # free runs that miss by more than this times the noise are fitted too,
-    )
+    above_noise: float = 2.0  # free runs are fitted too if they miss by this times the noise,
     free_run_share: float = 0.6  # and win if they leave less than this share of the square error
     unexplained: float = 0.05  # under feedback it is biased by about what it leaves unexplained
+    negligible: float = 0.001  # no other structure is sought for a fit that leaves less
     doubt: float = 1.5  # how far the rivals stray from the fit, in standard errors
     stalled: float = 0.001  # they end when two in a row gain less than this share
     outlier: float = 3.0  # an error beyond this many typical ones counts in proportion
@@ -177,7 +238,7 @@ class RegulatorRecipe(NamedTuple):
     attempts: int = 3  # designs that are tried while the margins are thin,
     softening: float = 1.6  # each for a rig that differs this many times more from its model
     strays: float = 0.001  # the mean distance past a limit that moves, as a share of the range
-    retreat: float = 0.5  # an overshoot of up to this many deviations is met by aiming lower
+    retreat: float = 0.2  # an overshoot of up to this share of the span is met by aiming lower
     # Beyond where straying costs, as shares of a state's range: no gradient, and then no motion.
     fences: tuple[float, float] = (0.1, 1.0)
     steepest: float = 20.0  # slope of one rollout's cost that counts, across an action's range
@@ -253,10 +314,12 @@ class CostRecipe(NamedTuple):
 class Recipe(NamedTuple):
     rounds: RoundsRecipe = RoundsRecipe()
     exploring: ExploringRecipe = ExploringRecipe()
+    caution: CautionRecipe = CautionRecipe()
     model: ModelRecipe = ModelRecipe()
     policy: PolicyRecipe = PolicyRecipe()
     shaping: ShapingRecipe = ShapingRecipe()
     search: SearchRecipe = SearchRecipe()
+    table: TableRecipe = TableRecipe()
     log: LogRecipe = LogRecipe()
     regulator: RegulatorRecipe = RegulatorRecipe()
     ahead: AheadRecipe = AheadRecipe()

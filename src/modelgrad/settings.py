@@ -203,7 +203,15 @@ class ControlSettings(UpdateSettings, MethodSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(MethodSettings, OnlineSettings, BudgetSettings):
-    pass
+    reward: str | Callable[..., Any] | None = setting(
+        None, "What to maximise in place of the environment's reward.", methods=METHODS[:1]
+    )
+    limits: Mapping[str, Range] | None = setting(
+        None, "Ranges that states must stay within, also while learning.", methods=METHODS[:1]
+    )
+    realtime: bool = setting(
+        False, "Learn beside acting, so that the environment never waits.", methods=METHODS[:1]
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

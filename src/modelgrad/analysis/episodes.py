@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from modelgrad.analysis.evidence import Record
+from modelgrad.analysis.limits import care_findings
 from modelgrad.analysis.verdict import Verdict
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.recipe import RECIPE
@@ -23,6 +24,7 @@ CONDEMNING = 20
 # A cost that this share of the random steps had exactly is the task's price for a step.
 PRICED = 0.1
 
+UNTRIED = "No real episode has shown yet what this controller does."
 TEST = "Test it with evaluate."
 GO_ON = (
     "Train it for more steps, with resume. If that does not help, check that the reward leads "
@@ -55,7 +57,11 @@ def episodes_of(data: Trajectories) -> list[Episode]:
 class Chance:
     """What random actions achieved, in the first `steps` of each of the data's first episodes."""
 
-    def __init__(self, data: Trajectories, steps: Int[np.ndarray, " episode"]) -> None:
+    def __init__(
+        self, data: Trajectories, steps: Int[np.ndarray, " episode"], guided: bool
+    ) -> None:
+        """If `guided`, those steps were not random: they were near a start, or followed data."""
+        self.guided = guided
         assert data.rewards is not None
         self.everything = episodes_of(data)
         self.longest = max(each.steps for each in self.everything)
@@ -112,8 +118,15 @@ def episode_verdict(
     """By the latest test, or else by training's latest episodes. `trained` is whether the data
     came from `train`, and so is random only at first."""
     rounds = [each for each in metrics if each["stage"] == "round"]
-    chance = Chance(data, _random_steps(data, rounds, trained))
-    played = _tested(metrics)
+    guided = bool(
+        {"start", "data"} & {*settings.get("given", ())}
+        or ("steps" in settings and settings.get("limits"))
+    )
+    if not data.steps:
+        return Verdict("caution", (UNTRIED,), experiment=TEST)
+    chance, test = Chance(data, _random_steps(data, rounds, trained), guided), _latest_test(metrics)
+    played = [Episode(*each) for each in test["episodes"]] if test else []
+    broken, helped, kept = care_findings(data, metrics, settings, test)
     if not (tested := bool(played)):
         played = _latest(chance, rounds)
     if data.rewards is not None and all(map(chance.stalled, played or chance.everything)):
@@ -122,10 +135,10 @@ def episode_verdict(
         if tested or all(map(chance.stalled, chance.everything)):
             return Verdict("unusable", (reason,), experiment=GO_ON)
     if not played:
-        reason = "No real episode has shown yet what this controller does."
-        return Verdict("caution", (reason,), experiment=TEST)
+        return Verdict("caution", (UNTRIED, *helped, *kept), experiment=TEST)
 
     flaws, doubts, facts = _findings(chance, played, tested, settings)
+    flaws, doubts, facts = broken + flaws, helped + doubts, facts + kept
     if flaws and (tested or len(played) >= CONDEMNING):
         return Verdict("unusable", (*flaws, *doubts, *facts), experiment=GO_ON)
     if flaws or doubts:
@@ -152,7 +165,7 @@ def _findings(
             most = False
         kind = flaws if most else doubts if failed > SOME_FAIL * len(played) else facts
         kind.append(f"{failed:,} of {which} {how}." if failed else f"All {which} succeeded.")
-    if settings.get("reward"):
+    if settings.get("reward") or "reward" in settings.get("given", ()):
         doubts.append("It was trained for a reward of your own, which no return here measures.")
         return found
 
@@ -161,9 +174,17 @@ def _findings(
     error = np.sqrt(own.var() / len(own) + random.var() / len(random))
     compared = (
         f"The mean return of {which} is {number(own.mean())}, against {number(random.mean())} "
-        + ("for random actions" if chance.is_random else "in the data set")
+        + (
+            "in the first round"
+            if chance.guided
+            else "for random actions"
+            if chance.is_random
+            else "in the data set"
+        )
     )
-    if reported and failed <= SOME_FAIL * len(played):
+    if chance.guided:
+        (doubts if gain < -2 * error - 1e-9 else facts).append(f"{compared}.")
+    elif reported and failed <= SOME_FAIL * len(played):
         facts.append(f"{compared}.")
     elif gain <= 1e-9 * abs(random.mean()):
         (flaws if chance.is_random else doubts).append(f"{compared}: no better.")
@@ -182,21 +203,21 @@ def _random_steps(
     data: Trajectories, rounds: Sequence[Record], trained: bool
 ) -> Int[np.ndarray, " episode"]:
     """How many of each episode's steps belong to the first round, which is always random."""
-    if rounds and "lengths" in rounds[0]:
-        return np.array(rounds[0]["lengths"])
+    for record in (each for each in rounds if each.get("lengths")):
+        return np.array(record["lengths"])
     total = rounds[0]["steps"] if rounds else RECIPE.rounds.shortest if trained else data.steps
     steps = np.diff((data.lengths - 1).cumsum().clip(max=total), prepend=0)
     return steps[steps > 0]
 
 
-def _tested(metrics: Sequence[Record]) -> list[Episode]:
-    """The episodes of the latest test, unless the controller has learned more since."""
+def _latest_test(metrics: Sequence[Record]) -> Record | None:
+    """Unless the controller has learned more since."""
     for record in reversed(metrics):
         if record["stage"] == "round":
             break
         if record["stage"] == "test" and "episodes" in record:
-            return [Episode(*each) for each in record["episodes"]]
-    return []
+            return record
+    return None
 
 
 def _latest(chance: Chance, rounds: Sequence[Record]) -> list[Episode]:

@@ -50,6 +50,8 @@ class LoopTest:
     extremes: Float[np.ndarray, "2 state"]
     # How far those lie past the limits.
     trespass: Float[np.ndarray, "2 state"]
+    # Whether that is too far for a wider margin to be the cure.
+    overshoots: bool
     # How far a state passes a limit that moves: at worst and on average, as shares of its range.
     strayed: Float[np.ndarray, "worst_or_mean state"]
     # Whether too much of the step was left at the end, although no action was at a bound.
@@ -63,11 +65,6 @@ class LoopTest:
     @property
     def worst(self) -> Margins:
         return Margins(*self.margins.min(0, initial=np.inf).tolist())
-
-    @property
-    def overshoots(self) -> bool:
-        """Whether a limit is broken by too much for a wider margin to be the cure."""
-        return bool(self.trespass.max() > RECIPE.regulator.retreat)
 
     @property
     def straying(self) -> float:
@@ -149,12 +146,14 @@ def run_tests(world: RigWorld, regulator: Regulator) -> LoopTest:
         visited = np.vstack([visited, *along.states])
         strayed = np.stack([beyond.max((0, 1)), beyond.mean((0, 1))]) / plant.widths
     extremes = np.stack([visited.min(0), visited.max(0)])
+    trespass = ((extremes - world.limits.given) * [[-1], [1]]).clip(0) * ~world.task.moving
     left = abs(tail[-1][:, tracked] - course[-1, ~noisy])
     return LoopTest(
         course[-1, ~noisy],
         unstable,
         extremes,
-        ((extremes - world.limits.given) * [[-1], [1]]).clip(0) * ~world.task.moving,
+        trespass,
+        bool((trespass > RECIPE.regulator.retreat * plant.spans).any()),
         strayed,
         (left > LEFT * (high - low)).any(1) & [each.K.any(1).all() for each in linear],
         np.array(
@@ -189,7 +188,7 @@ def verdict_record(
         most, usual = test.strayed[:, state]
         found = flaws if usual > STRAYS else doubts if most > STRAYS else facts
         found.append(
-            f"Through stretches of the log, {names[state]} passes a limit that moves by up to "
+            f"Through stretches of the log, {names[state]} passes a moving limit by up to "
             f"{most * world.plant.widths[state] * scale.unit[state]:.2g}, on one of {models}."
         )
     if not flaws:

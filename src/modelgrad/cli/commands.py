@@ -79,6 +79,8 @@ def main() -> None:
 @output("RUN", "The folder for the run. Every step reaches it as it is taken.")
 @click.option("--resume", is_flag=True, help="Go on with the run in that folder.")
 @overwrite_flag
+@flag("data", str, "Earlier experience: a table from collect, minari:ID, or a run.")
+@flag("start", str, "A controller known to be safe: module:name, or a run.")
 @flags(settings.TrainSettings)
 @click.option("--tensorboard", type=PATH, metavar="FOLDER", help="Log each round for TensorBoard.")
 def train(env: str, out: Path, **options: Any) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from modelgrad.compute.capture import Captured
 from modelgrad.controllers.policy import Policy
+from modelgrad.data.collector import Episode
 from modelgrad.data.replay import Window
 from modelgrad.data.scaling import Scaling
 from modelgrad.recipe import RECIPE
@@ -29,7 +30,7 @@ class PolicyActor:
         random: np.random.Generator | None = None,
         exploration: float | None = None,
     ) -> None:
-        self.policy, self.acted = policy, scaling.actions
+        self.policy, self.acted, self._scaling = policy, scaling.actions, scaling
         self.observed = policy.layout.scale(scaling)
         bold = exploration is not None
         self.random, self.persistence = random, RECIPE.exploring.persistence if bold else 0.0
@@ -42,12 +43,16 @@ class PolicyActor:
         self._inputs = [torch.zeros(rows, size) for size in sizes]
         self.states, self.memories, self.noise = (each.numpy() for each in self._inputs)
         self._decide = Captured(self._forward)
+        # Recorded now, so that no environment waits for it.
+        self._decide(*self._inputs)
 
-    def take_over(self, episode: int, past: Window) -> None:
-        """Go on with an episode whose latest steps were these."""
-        row = episode % len(self.episodes)
-        memory = self.policy.recall(past.states.cpu(), past.actions.cpu(), past.valid.cpu())
-        self.episodes[row], self.memories[row] = episode, memory[0].numpy()
+    def take_over(self, episode: Episode) -> None:
+        """Go on with an episode that something else began."""
+        rows = torch.from_numpy(episode.past(self.policy.history, self._scaling))
+        past = Window.of_past(rows, len(episode.state)).between(None, -1)
+        row = (episode.ticket or 0) % len(self.episodes)
+        memory = self.policy.recall(past.states, past.actions, past.valid)
+        self.episodes[row], self.memories[row] = episode.ticket or 0, memory[0].numpy()
 
     def __call__(
         self, states: Float[np.ndarray, "env state"], episodes: Int[np.ndarray, " env"]

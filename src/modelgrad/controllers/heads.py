@@ -4,6 +4,7 @@ Standard normal `noise` makes a differentiable draw. Without it, a head gives it
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float
@@ -21,11 +22,15 @@ Scalar = Float[Tensor, "*batch 1"]
 class BoxHead(nn.Module):
     """A Gaussian squashed by tanh. The outputs are its mean and, through a sigmoid, its spread."""
 
-    NARROWEST, WIDEST = map(math.log, RECIPE.policy.spread)
     discrete = False
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, spread: Sequence[float] = RECIPE.policy.spread) -> None:
         super().__init__()
+        self._least, first, most = map(math.log, spread)
+        self._range, self._shift = (
+            most - self._least,
+            math.log((first - self._least) / (most - first)),
+        )
         self.size, self.outputs = size, 2 * size
 
     def forward(self, outputs: Outputs, noise: Action | None = None) -> Action:
@@ -53,7 +58,7 @@ class BoxHead(nn.Module):
 
     def _gaussian(self, outputs: Outputs) -> tuple[Action, Action]:
         mean, spread = outputs.split(self.size, -1)
-        return mean, self.NARROWEST + (self.WIDEST - self.NARROWEST) * (spread + 1.5).sigmoid()
+        return mean, self._least + self._range * (spread + self._shift).sigmoid()
 
 
 class ChoiceHead(nn.Module):
@@ -93,6 +98,6 @@ class ChoiceHead(nn.Module):
 Head = BoxHead | ChoiceHead
 
 
-def head_for(signals: Signals) -> Head:
+def head_for(signals: Signals, spread: Sequence[float]) -> Head:
     sizes = [len(group) for group in signals.one_hot("actions")]
-    return ChoiceHead(sizes) if sizes else BoxHead(len(signals.actions))
+    return ChoiceHead(sizes) if sizes else BoxHead(len(signals.actions), spread)

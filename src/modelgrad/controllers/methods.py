@@ -11,6 +11,7 @@ from modelgrad.controllers.gradient import Gradient, Hyperparameters
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy, Policy
 from modelgrad.controllers.reinforce import ImaginedReinforce
+from modelgrad.controllers.reward import Reward
 from modelgrad.controllers.shaping import GoalPull, Hazard
 from modelgrad.controllers.world import World
 from modelgrad.data.signals import Signals
@@ -32,7 +33,8 @@ def new_policy(
     signals: Signals, settings: MethodSettings, width: int, history: int, random: Random
 ) -> NetworkPolicy:
     hidden = SMALL_LAYERS.get(settings.method, [width, width])
-    return NetworkPolicy(signals, random.weights, hidden, history)
+    spread = RECIPE.policy.planning_spread if settings.method == "mpc" else RECIPE.policy.spread
+    return NetworkPolicy(signals, random.weights, hidden, history, spread)
 
 
 def resolved(settings: Chosen, signals: Signals) -> Chosen:
@@ -48,10 +50,12 @@ def resolved(settings: Chosen, signals: Signals) -> Chosen:
     return replace(settings, **{n: v for n, v in defaults.items() if getattr(settings, n) is None})
 
 
-def task_return(model: Ensemble, shaped: bool, discount: float | None) -> Return:
-    """The learned return: shaped, or as it is for the plain method."""
+def task_return(
+    model: Ensemble, shaped: bool, discount: float | None, reward: Reward | None = None
+) -> Return:
+    """The return: shaped, or as it is for the plain method."""
     pull = GoalPull(model.dynamics, discount or RECIPE.policy.discount[0])
-    return Return(model, shaping=[pull, Hazard()] if shaped else [])
+    return Return(model, reward, [pull, Hazard()] if shaped else [])
 
 
 def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic | None:

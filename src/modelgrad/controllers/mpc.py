@@ -1,7 +1,6 @@
 """Model-predictive control: plan with the cross-entropy method at every step."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -15,20 +14,25 @@ from modelgrad.controllers.world import Scenario, World, imagine
 from modelgrad.recipe import RECIPE
 
 Plan = Float[Tensor, "time output"]
+Scores = Float[Tensor, "member candidate"]
 Plans = Float[Tensor, "candidate time output"]
 
 
 def search(
-    score: Callable[[Plans], Float[Tensor, " candidate"]],
+    score: Callable[[Plans], Scores],
     mean: Plan,
     best: Plan,
     draws: Float[Tensor, "iteration candidate time output"],
 ) -> Plan:
-    """The best plan found. The first candidate of each iteration is the mean of its draws."""
+    """The best plan found, from a first guess. The member that gains least counts as much as all
+    together, so that a change must suit them all."""
     first_spread, spread = draws.square().mean((0, 1)).sqrt() + 1e-9, torch.ones_like(mean)
+    first = mean
     for each in draws:
-        plans = torch.cat([mean[None], best[None], mean + spread * each])
-        scores = score(plans)
+        plans = torch.cat([first[None], best[None], mean + spread * each])
+        earned = score(plans)
+        gains = earned - earned[:, :1]
+        scores = gains.mean(0) + gains.amin(0)
         best = plans[ranking(scores)[:1]][0]
         mean, variance = (part.view_as(best) for part in refit(plans.flatten(1), scores))
         spread = variance.sqrt() / first_spread
@@ -105,10 +109,16 @@ class Planner(Policy):
         last_plan, rows = memory.split(self._parts)
         now = torch.cat([state, state.new_zeros(self.head.size + 1)])
         rows = torch.cat([rows, now]).view(-1, 1, self._row_size)
-        # A packed row also has a reward, an end and a holder, which no start reads.
-        past = torch.cat([rows[..., :-1], rows.new_zeros(len(rows), 1, 3), rows[..., -1:]], -1)
+        # A packed row also has four numbers, such as its reward, that no start reads.
+        past = torch.cat([rows[..., :-1], rows.new_zeros(len(rows), 1, 4), rows[..., -1:]], -1)
         guided = imagine(self.world, self.guide, self._scenario(past, 1), None).outputs.mean(1)
-        score = partial(self._scores, self._scenario(past, RECIPE.search.plans))
+        scenario = self._scenario(past, RECIPE.search.plans)
+
+        def score(plans: Plans) -> Scores:
+            """Leaving the guide has a price, or the search would go wherever the model errs."""
+            departure = (self.head(plans) - self.head(guided)).square().mean(-1).sum(-1)
+            return self._scores(scenario, plans) - RECIPE.search.departure * departure
+
         return search(
             score, guided, last_plan.view_as(guided), RECIPE.search.plan_spread * self.draws
         )
@@ -118,7 +128,7 @@ class Planner(Policy):
         quiet = past.new_zeros(self.horizon, rows, self.world.model.dynamics.state_size)
         return Scenario(past.expand(-1, rows, -1), quiet)
 
-    def _scores(self, scenario: Scenario, plans: Plans) -> Float[Tensor, " candidate"]:
+    def _scores(self, scenario: Scenario, plans: Plans) -> Scores:
         """Every member plays every plan."""
         outputs = torch.cat([plans.transpose(0, 1)] * self._members, 1)
         rollout = imagine(self.world, self._playback, scenario, outputs)
@@ -126,4 +136,4 @@ class Planner(Policy):
         earned, discounts = self.world.objective.discounted(rewards, continues, self.discount)
         last = rollout.carries[-1:]
         values = (self.critic(last) if self.critic else 0 * last[..., :1]).expand_as(rewards)
-        return lambda_returns(earned, discounts, values, 1.0)[0].view(self._members, -1).mean(0)
+        return lambda_returns(earned, discounts, values, 1.0)[0].view(self._members, -1)

@@ -17,7 +17,7 @@ class Return(Objective):
     def __init__(
         self, model: Ensemble, reward: Reward | None = None, shaping: Sequence[Shaping] = ()
     ) -> None:
-        self.model, self.reward, self.shaping = model, reward, shaping
+        self.model, self.reward, self.shaping = model, reward, list(shaping)
         self._gain, self.forfeit = model.dynamics.change.new_zeros(2)
 
     @property
@@ -35,7 +35,7 @@ class Return(Objective):
         # The user's reward that counts as 1 here.
         self.unit = float(np.hypot(unit, centre * ends)) or 1.0
         if self.reward:
-            centre, self.unit = self.reward.centre, self.reward.unit
+            centre, self.unit = self.reward.take(self.model).centre, self.reward.unit
         self._gain.fill_(unit / self.unit)
         self.forfeit.fill_(-centre / self.unit * ends)
         for each in self.shaping:

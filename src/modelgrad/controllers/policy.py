@@ -1,5 +1,6 @@
 """The one interface of every policy, and the network policy that serves environments."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from modelgrad.recipe import RECIPE
 Observation = Float[Tensor, "row observation"]
 Action = Float[Tensor, "row action"]
 Memory = Float[Tensor, "row memory"]
+
+FORMAT_1_SPREAD = 0.08, 0.08**0.1824255, 1.0
 
 
 class Decision(NamedTuple):
@@ -71,12 +74,17 @@ class NetworkPolicy(Policy):
     change: Float[Tensor, " state"]
 
     def __init__(
-        self, signals: Signals, generator: torch.Generator, hidden: list[int], history: int = 0
+        self,
+        signals: Signals,
+        generator: torch.Generator,
+        hidden: list[int],
+        history: int = 0,
+        spread: Sequence[float] = FORMAT_1_SPREAD,
     ) -> None:
         super().__init__()
-        self.shape = {"hidden": hidden, "history": history}
+        self.shape = {"hidden": hidden, "history": history, "spread": list(spread)}
         self.layout = ObservationLayout(signals)
-        self.head, self.history = head_for(signals), history
+        self.head, self.history = head_for(signals, spread), history
         self.states, self.step_size = len(signals.states), len(signals.states) + self.head.size
         self.memory_size = history and 1 + history * self.step_size
         inputs = self.states + history * self.step_size

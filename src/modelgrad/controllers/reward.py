@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from modelgrad.compute.capture import as_python
 from modelgrad.controllers.expression import Columns, Formula, parse
+from modelgrad.data.signals import Signals
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError, suggest
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import PerStep
@@ -19,24 +21,24 @@ from modelgrad.models.outcomes import PerStep
 class Reward:
     """Reads standard units, and gives the reward centred and near 1 in size: `unit` is its 1."""
 
-    def __init__(self, given: str | Callable[..., Any], model: Ensemble, smooth: bool) -> None:
-        """The reward is tried on the data first. If `smooth`, it must have a gradient there."""
-        signals, scaling, data = model.signals, model.scaling, model.data
-        self.names = [*signals.states, *signals.actions, *signals.known]
+    def __init__(self, given: str | Callable[..., Any], signals: Signals, smooth: bool) -> None:
+        """If `smooth`, it must have a gradient in the data. It is tried on a made-up row now."""
+        self.names, self._smooth = [*signals.states, *signals.actions, *signals.known], smooth
         if not (isinstance(given, str) or callable(given)):
             raise InputError(f"reward must be an expression or a function, not {given!r}.")
         adapt: Callable[..., Formula] = parse if isinstance(given, str) else _adapted
         self.formula, self._is_text = adapt(given, self.names), isinstance(given, str)
-        scales = scaling.states, scaling.actions, scaling.known
-        self.centres = [float(each) for scale in scales for each in scale.centre]
-        self.units = [float(each) for scale in scales for each in scale.unit]
+        self._tried(torch.ones(1, 2, len(self.names), requires_grad=True))
+        self._scales: Float[Tensor, "centre_or_unit place"] | None = None
 
+    def on(self, data: Trajectories) -> Float[np.ndarray, " row"]:
+        """The reward of each row's step, in the user's units."""
+        signals, rewards = data.signals, np.zeros(len(data.states))
         rows = np.hstack([data.states, data.actions, data.known])[data.step_rows]
-        table = torch.tensor(rows[None], dtype=torch.float32, device=model.dynamics.change.device)
-        values = self._tried(table.requires_grad_())
+        table = torch.tensor(rows[None], dtype=torch.float32, requires_grad=True)
+        values, self.reads_states = self._tried(table), True
         self._require(values.isfinite()[0], rows, "is not a finite number")
-        self.reads_states = True
-        if smooth:
+        if self._smooth:
             slopes = torch.autograd.grad((values + 0 * table.sum(-1)).sum(), table)[0][0]
             self._require(slopes.isfinite().all(1), rows, "has no finite slope")
             self.reads_states = bool(slopes[:, : len(signals.states)].any())
@@ -46,15 +48,28 @@ class Reward:
                     "has no gradient to follow. Use a smooth one, such as -abs(x - 1), or "
                     "method='cem'."
                 )
-        spread, centre = torch.std_mean(values.detach().double(), correction=0)
-        self.centre, self.unit = float(centre), float(spread) or 1.0
+        rewards[data.step_rows] = values[0].detach().numpy()
+        return rewards
+
+    def take(self, model: Ensemble) -> Self:
+        """Follow the model's data and units, in place."""
+        values, scaling = self.on(model.data)[model.data.step_rows], model.scaling
+        self.centre, self.unit = float(values.mean()), float(values.std()) or 1.0
+        parts = [
+            np.stack([each.centre, each.unit])
+            for each in (scaling.states, scaling.actions, scaling.known)
+        ]
+        scales = model.dynamics.change.new_tensor(np.hstack([*parts, [[self.centre], [self.unit]]]))
+        self._scales = scales if self._scales is None else self._scales.copy_(scales)
+        return self
 
     def __call__(self, *parts: Float[Tensor, "time row _"]) -> PerStep:
         """From the states, the actions and the known columns."""
-        columns = zip(torch.cat(parts, -1).unbind(-1), self.units, self.centres, strict=True)
-        table = torch.stack([column * unit + centre for column, unit, centre in columns], -1)
+        assert self._scales is not None
+        centres, units = self._scales
+        table = torch.addcmul(centres[:-1], torch.cat(parts, -1), units[:-1])
         values = self._of(table) if self._is_text else as_python(self._of, table)
-        return ((values - self.centre) / self.unit)[..., None]
+        return (values[..., None] - centres[-1]) / units[-1]
 
     def _of(self, table: Float[Tensor, "time row column"]) -> Tensor:
         # Copies, so that a function may change its arguments in place.

@@ -4,11 +4,14 @@ A spike of reward has no slope from afar. The ends not met yet must lie away fro
 Disagreement as a reward is from Pathak et al. (2019).
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from modelgrad.controllers.fences import Fences
 from modelgrad.controllers.world import Rollout
 from modelgrad.data.replay import Replay
 from modelgrad.data.scaling import Scaling
@@ -90,12 +93,47 @@ class Curiosity(Shaping):
         return surprise / (surprise.square().mean().sqrt().detach() + 1e-6), torch.ones_like(spread)
 
 
+class LimitPenalty(Shaping):
+    note = "Passing a limit, or going far beyond the data, was given a price."
+
+    def __init__(self, fences: Fences) -> None:
+        self.fences = fences
+
+    def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
+        states, recipe = rollout.observations[1:], RECIPE.caution
+        beyond = self.fences.trespass(states) + recipe.straying * self.fences.novelty(states)
+        return rewards - recipe.trespass * beyond, continues
+
+
+class MovePenalty(Shaping):
+    note = "Moving an action was given a small price, to spare the actuator."
+
+    def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
+        moves = rollout.actions - torch.cat([rollout.actions[:1], rollout.actions[:-1]])
+        return rewards - RECIPE.caution.move * moves.square().mean(-1, keepdim=True), continues
+
+
+class TrustRegion(Shaping):
+    note = (
+        "Actions far from the start controller's were given a price, until the model earned trust."
+    )
+
+    def __init__(self, start: Callable[[Tensor], Tensor], like: Tensor) -> None:
+        self.start, self.say = start, like.new_ones(())
+
+    def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
+        with torch.no_grad():
+            advised = self.start(rollout.carries[:-1])
+        beyond = ((rollout.actions - advised).abs() - self.say).relu().mean(-1, keepdim=True)
+        return rewards - RECIPE.caution.trust_region * (1 + beyond / self.say).log(), continues
+
+
 def nothing_found(data: Trajectories, scaling: Scaling) -> bool:
     """Whether no state has mattered so far: the actions explain every reward, and no end has
     made a difference to a return."""
     if data.rewards is None or (data.terminated.any() and data.rewards.any()):
         return False
-    steps = data.step_rows
+    steps = data.rewarded_rows
     rewards = scaling.rewards.standardize(data.rewards[steps, None])
     actions = data.actions[steps] * scaling.actions.gain
     costs = np.hstack([actions, actions**2, abs(actions), np.ones_like(rewards)])

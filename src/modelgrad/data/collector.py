@@ -1,6 +1,7 @@
 """The one place where a real environment is stepped."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -11,14 +12,19 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from modelgrad.data.journal import Journal
+from modelgrad.data.scaling import Scaling
 from modelgrad.envs.spaces import flatten_actions, flatten_observations, unflatten_actions
 from modelgrad.envs.vector import Outcome, Vector
 from modelgrad.errors import InputError
+from modelgrad.recipe import RECIPE
 
 # Flat actions for flat states, given the number of the episode that each state is from.
 Actor = Callable[
     [Float[np.ndarray, "env state"], Int[np.ndarray, " env"]], Float[np.ndarray, "env action"]
 ]
+
+# No model or policy of an environment looks further back.
+RECALLED = max(RECIPE.model.longest_lag, RECIPE.model.history)
 
 
 @dataclass
@@ -30,6 +36,23 @@ class Episode:
     success: bool | None = None
     # What the actor knows it by. None while a vector's copy only waits for the others.
     ticket: int | None = None
+    # The state as the environment gave it, and each of the last steps' state and flat action.
+    observation: Any = None
+    recent: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=RECALLED))
+
+    def past(self, rows: int, scaling: Scaling) -> Float[np.ndarray, "time 1 column"]:
+        """So many rows and the present one, in standard units: the state, the action, and 1 if a
+        step of this episode leads on from there."""
+        size = len(self.state)
+        steps = list(self.recent)[::-1][:rows][::-1]
+        past = np.zeros((rows + 1, size + len(scaling.actions.unit) + 1), np.float32)
+        past[:, :size] = scaling.states.standardize(steps[0][:size] if steps else self.state)
+        past[-1, :size] = scaling.states.standardize(self.state)
+        if steps:
+            taken, known = np.array(steps), past[rows - len(steps) : -1]
+            known[:, :size] = scaling.states.standardize(taken[:, :size])
+            known[:, size:-1], known[:, -1] = scaling.actions.standardize(taken[:, size:]), 1
+        return past[:, None]
 
     @property
     def total_reward(self) -> float:
@@ -88,13 +111,30 @@ class Collector:
                 outcome = Outcome(seen, reward, terminated, truncated, info.get("is_success"))
                 self._take(copy, flat, outcome, longest)
 
+    def halt(self, safe: Float[np.ndarray, " value"]) -> None:
+        """Apply this action to every environment, even one whose episode has just ended."""
+        space = self.interface.action_space
+        flat = flatten_actions(space, safe)
+        for copy, env in enumerate(self.envs):
+            (action,) = unflatten_actions(space, flat)
+            with self.context():
+                seen, reward, terminated, truncated, _ = env.step(
+                    np.asarray(action) if space.shape else action
+                )
+            if copy in self.running:
+                self._take(
+                    copy, flat[0], Outcome(seen, reward, terminated, truncated, None), math.inf
+                )
+
     def _seed(self, copy: int) -> int | None:
         seed = self._first_seeds.pop(copy, None)
         return self.reset_seed(self.journal.episodes) if self.reset_seed else seed
 
     def _begin(self, copy: int, observation: Any, ticket: int | None) -> None:
         state = self._checked(observation)
-        self.running[copy] = Episode(self.journal.reset(state), state, ticket=ticket)
+        self.running[copy] = Episode(
+            self.journal.reset(state), state, ticket=ticket, observation=observation
+        )
 
     def _decide(self, actor: Actor, copies: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The actions for these copies: as the environment takes them, and flat."""
@@ -109,6 +149,8 @@ class Collector:
 
     def _take(self, copy: int, flat: np.ndarray, outcome: Outcome, longest: float) -> None:
         episode = self.running[copy]
+        episode.recent.append(np.concatenate([episode.state, flat]))
+        episode.observation = outcome.observation
         episode.state, numbers = (
             self._checked(outcome.observation),
             np.asarray(outcome.reward, float),
@@ -181,6 +223,11 @@ class VectorCollector(Collector):
                 self._start(firsts)
                 begun += wanted
             self._advance(actor, longest)
+
+    def halt(self, safe: Float[np.ndarray, " value"]) -> None:
+        for episode in self.running.values():
+            episode.ticket = None
+        self._advance(lambda states, _: states, math.inf)
 
     def _acting(self) -> list[int]:
         return [copy for copy, episode in self.running.items() if episode.ticket is not None]

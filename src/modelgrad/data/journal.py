@@ -1,6 +1,7 @@
 """Every reset and step as it happens, optionally written straight to a file."""
 
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,12 @@ class Journal:
                 file.write(HEADING * (not self._count) + row.tobytes())
                 file.truncate()
         self._count += 1
+
+    def since(self, count: int) -> Iterator[tuple[int, int, float, np.ndarray, np.ndarray]]:
+        """The episode, event, reward, action and state of each record after the first `count`."""
+        for record in self._records[count : self._count]:
+            action, state = np.split(record[3:], [self._first_state - 3])
+            yield int(record[0]), int(record[1]), float(record[2]), action, state
 
     def places(self) -> list[int]:
         """For each episode's number, its place in `data`, or -1 if it has no step."""

@@ -22,6 +22,8 @@ class Window(NamedTuple):
     actions: Float[Tensor, "time row action"]
     disturbances: Float[Tensor, "time row disturbance"]
     rewards: Float[Tensor, "time row 1"]
+    # 1 where that reward is known.
+    rewarded: Float[Tensor, "time row 1"]
     # 1 where the step from this row terminated the episode.
     ends: Float[Tensor, "time row 1"]
     # The ensemble member that never learns from this row's step, or a number that is no member.
@@ -41,6 +43,12 @@ class Window(NamedTuple):
         return Window(*(part.repeat(1, times, 1) for part in self))
 
     @classmethod
+    def of_past(cls, past: Float[Tensor, "time row column"], states: int) -> "Window":
+        """From the rows that a running episode gives."""
+        seen, actions, valid = past.split([states, past.shape[-1] - states - 1, 1], -1)
+        return cls.of(seen, actions, actions[..., :0], valid)
+
+    @classmethod
     def of(
         cls,
         states: Float[Tensor, "time row state"],
@@ -50,7 +58,7 @@ class Window(NamedTuple):
     ) -> "Window":
         """A window of rows that come from outside the data."""
         unknown = torch.zeros_like(valid)
-        return cls(states, actions, disturbances, unknown, unknown, unknown, valid)
+        return cls(states, actions, disturbances, unknown, unknown, unknown, unknown, valid)
 
 
 class Replay:
@@ -68,11 +76,17 @@ class Replay:
         rewards = np.zeros(rows) if data.rewards is None else data.rewards
         ends = np.zeros((rows, 1), np.float32)
         ends[data.last_rows[data.terminated & (data.lengths > 1)] - 1] = 1
+        rewarded = (
+            np.ones_like(ends)
+            if data.rewarded is None
+            else data.rewarded[:, None].astype(np.float32)
+        )
         columns = [
             scaling.states.standardize(data.states),
             scaling.actions.standardize(data.actions),
             scaling.disturbances.standardize(data.disturbances),
-            scaling.rewards.standardize(rewards[:, None]),
+            scaling.rewards.standardize(rewards[:, None]) * rewarded,
+            rewarded,
             ends,
             holders[:, None].astype(np.float32),
             np.ones_like(ends),

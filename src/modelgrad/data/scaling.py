@@ -43,8 +43,8 @@ class Scale:
     def restore(self, values: Columns) -> Columns:
         return values * self.unit + self.centre
 
-    def resembles(self, other: Self) -> bool:
-        slack = RECIPE.model.rescale * np.minimum(self.unit, other.unit)
+    def resembles(self, other: Self, share: float) -> bool:
+        slack = share * np.minimum(self.unit, other.unit)
         moved = np.maximum(abs(self.centre - other.centre), abs(self.unit - other.unit))
         return bool(((moved <= slack) | (self.unit + other.unit == 0)).all())
 
@@ -66,11 +66,10 @@ class Scaling:
             actions = Scale.between(*bounds)
         for group in data.signals.one_hot("states"):
             states.centre[group], states.unit[group] = 0, 1
-        rewards = np.zeros(1) if data.rewards is None else data.rewards[steps]
         # A schedule that never moved in the log may do so later.
         centre, unit = vars(Scale.of(data.known[:, data.disturbances.shape[1] :])).values()
         schedules = Scale(centre, np.where(unit > 0, unit, abs(centre) / 5 + (centre == 0)))
-        others = Scale.of(data.disturbances), Scale.of(rewards[:, None]), schedules
+        others = Scale.of(data.disturbances), _reward_scale(data), schedules
         return cls(states, actions, *others)
 
     @property
@@ -81,7 +80,8 @@ class Scaling:
     def updated(self, data: Trajectories) -> Self:
         """New units only where the old ones no longer suit, since a change unsettles the nets."""
         pairs = zip(vars(self).values(), vars(self.of(data)).values(), strict=True)
-        return type(self)(*(old if old.resembles(new) else new for old, new in pairs))
+        share = RECIPE.model.rescale * max(1, data.steps / RECIPE.model.settled)
+        return type(self)(*(old if old.resembles(new, share) else new for old, new in pairs))
 
     def arrays(self) -> dict[str, Float[np.ndarray, "2 column"]]:
         return {name: np.stack([each.centre, each.unit]) for name, each in vars(self).items()}
@@ -89,3 +89,16 @@ class Scaling:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Float[np.ndarray, "2 column"]]) -> Self:
         return cls(**{name: Scale(*array) for name, array in arrays.items()})
+
+
+def _reward_scale(data: Trajectories) -> Scale:
+    """That of the ordinary rewards, unless the rare and the last ones are all that there is."""
+    if data.rewards is None or not len(rows := data.rewarded_rows):
+        return Scale(np.zeros(1), np.zeros(1))
+    whole = Scale.of(data.rewards[rows, None])
+    going_on = data.rewards[np.setdiff1d(rows, data.last_rows[data.terminated] - 1)]
+    if not (len(going_on) and data.terminated.any()):
+        return whole
+    ends = np.quantile(going_on, [RECIPE.model.rare_rewards, 1 - RECIPE.model.rare_rewards])
+    ordinary = Scale.of(going_on.clip(*ends)[:, None])
+    return ordinary if ordinary.unit > RECIPE.model.flat_rewards * whole.unit else whole

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -35,6 +35,8 @@ class Trajectories:
     # The rows that screening bridged or left out: their columns as logged, and their numbers.
     rejected: Float[np.ndarray, "rejected column"] | None = None
     rejected_rows: Int[np.ndarray, " rejected"] | None = None
+    # False for rows whose reward is not known, as where a log was added to an environment's steps.
+    rewarded: Bool[np.ndarray, " row"] | None = None
     schedules: Float[np.ndarray, "row schedule"] | None = None
 
     def __repr__(self) -> str:
@@ -79,6 +81,14 @@ class Trajectories:
         return np.delete(np.arange(len(self.states)), self.last_rows)
 
     @property
+    def rewarded_rows(self) -> Int[np.ndarray, " step"]:
+        return (
+            self.step_rows
+            if self.rewarded is None
+            else self.step_rows[self.rewarded[self.step_rows]]
+        )
+
+    @property
     def returns(self) -> Float[np.ndarray, " episode"]:
         """The sum of each episode's rewards."""
         rewards = np.zeros(len(self.states))
@@ -89,6 +99,16 @@ class Trajectories:
     def episodes(self) -> list[slice]:
         """The rows of each episode."""
         return list(map(slice, self.first_rows.tolist(), (self.last_rows + 1).tolist()))
+
+    def first_episodes(self, steps: int) -> Self:
+        """Those that hold the first so many steps."""
+        count = int(np.searchsorted((self.lengths - 1).cumsum(), steps)) + 1
+        rows, by_episode = self.lengths[:count].sum(), ("lengths", "terminated")
+        parts: dict[str, Any] = {
+            name: array[: count if name in by_episode else rows]
+            for name, array in self.arrays().items()
+        }
+        return replace(self, **parts)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -32,6 +32,8 @@ class Architecture:
     horizon: int = 1
     # Hidden layers in a recurrent cell.
     depth: int = 2
+    # If any, the hidden numbers are simply so many past changes of state, and past actions.
+    lags: Sequence[int] = ()
     # The rest is found in a log. The dead time, in rows, of each action and then each disturbance.
     delays: Sequence[int] = ()
     # The states that go right round, which the cell reads as a sine and a cosine.

@@ -1,4 +1,9 @@
-"""The `mlp` state model: the next state and its noise, from this state and action alone."""
+"""The `mlp` state model: the next state and its noise, from this state and action.
+
+With `lags` it also reads the last few steps, which makes it an autoregressive `rnn`.
+"""
+
+from itertools import chain
 
 import torch
 from jaxtyping import Float
@@ -25,7 +30,7 @@ class FeedForward(Dynamics):
         self, signals: Signals, architecture: Architecture, generator: torch.Generator
     ) -> None:
         super().__init__(signals, architecture)
-        inputs = self.state_size + sum(self.input_sizes)
+        inputs = self.carry_size + sum(self.input_sizes)
         sizes = [inputs, architecture.width, architecture.width, 2 * self.state_size]
         self.network = Network(sizes, generator, architecture.members, gated=True, scale=0.6)
         self.invariants = Invariants(self.state_size)
@@ -49,14 +54,26 @@ class FeedForward(Dynamics):
         if first and self.network.linear is not None:
             for member in range(self.architecture.members):
                 seen = replay.window(
-                    replay.step_rows[replay.holders[replay.step_rows] != member], 0, 1
+                    replay.step_rows[replay.holders[replay.step_rows] != member],
+                    self.architecture.history,
+                    1,
                 )
-                weights, bias = ridge(self._inputs(seen), self._target(seen), 1e-3)
+                weights, bias = ridge(self.inputs(seen), self.target(seen), RECIPE.model.ridge)
                 self.network.linear[member, :, : self.state_size] = weights
                 self.network.biases[-1][member, :, : self.state_size] = bias
 
     def start(self, past: Window) -> Carry:
-        return past.states[-1]
+        if not self.architecture.lags:
+            return past.states[-1]
+        changes, actions = (
+            self.relative(past.states[1:] - past.states[:-1]),
+            (past.actions * past.valid)[:-1],
+        )
+        recalled = (
+            each.unbind()[::-1][:count]
+            for each, count in zip((changes, actions), self.architecture.lags, strict=True)
+        )
+        return torch.cat([past.states[-1], *chain(*recalled)], -1)
 
     def step(
         self,
@@ -67,21 +84,37 @@ class FeedForward(Dynamics):
     ) -> tuple[Carry, State]:
         outputs = self.network(torch.cat([carry, action, disturbance], -1))
         mean = change = outputs[:, : self.state_size]
+        last = carry[:, : self.state_size] if self.architecture.lags else carry
         if noise is not None:
             change = torch.addcmul(mean, mean_and_log_spread(outputs.detach())[1].exp(), noise)
-        state = self.invariants(torch.addcmul(carry, change, self.change), self.change)
+        state = self.invariants(torch.addcmul(last, change, self.change), self.change)
         if self.choices:
             chosen = chances = self.choices.normalize((mean - RECIPE.model.ripple).clamp(min=1e-6))
             if noise is not None:
                 chosen = self.choices.sample(chances.detach(), noise) + (mean - mean.detach())
             state = torch.lerp(chosen, state, self.numeric)
-        return state, state
+        if not self.architecture.lags:
+            return state, state
+        sizes = [
+            self.architecture.lags[0] * self.state_size,
+            self.architecture.lags[1] * action.shape[1],
+        ]
+        pairs = zip(
+            (self.relative(state - last), action),
+            carry[:, self.state_size :].split(sizes, -1),
+            strict=True,
+        )
+        return torch.cat(
+            [state, *(torch.cat(pair, -1)[:, : pair[1].shape[1]] for pair in pairs)], -1
+        ), state
 
     def loss(self, window: Window) -> tuple[Float[Tensor, "1 row 1"], Float[Tensor, "1 row 1"]]:
-        return loss_and_error(self.network(self._inputs(window))[None], self._target(window)[None])
+        return loss_and_error(self.network(self.inputs(window))[None], self.target(window)[None])
 
-    def _inputs(self, window: Window) -> Float[Tensor, "row input"]:
-        return torch.cat([window.states[0], window.actions[0], window.disturbances[0]], -1)
+    def inputs(self, window: Window) -> Float[Tensor, "row input"]:
+        return torch.cat(
+            [self.start(window.between(None, -1)), window.actions[-2], window.disturbances[-2]], -1
+        )
 
-    def _target(self, window: Window) -> State:
-        return self.relative(window.states[1] - self.numeric * window.states[0])
+    def target(self, window: Window) -> State:
+        return self.relative(window.states[-1] - self.numeric * window.states[-2])

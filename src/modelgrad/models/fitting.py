@@ -119,7 +119,10 @@ class Fitter:
         if part == "end":
             return outcomes.end_loss(now.ends, following)
         change = dynamics.relative(following - now.states)
-        return outcomes.reward_loss(now.rewards, now.states, now.actions, now.disturbances, change)
+        loss, error = outcomes.reward_loss(
+            now.rewards, now.states, now.actions, now.disturbances, change
+        )
+        return loss * now.rewarded, error * now.rewarded
 
     def _point(self, totals: Float[Tensor, "part 2 2"]) -> dict[str, Any]:
         """A point of the training curves."""

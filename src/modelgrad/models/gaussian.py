@@ -14,6 +14,12 @@ def mean_and_log_spread(outputs: Float[Tensor, "*row output"]) -> tuple[Values, 
     return mean, low + (high - low) * (spread + 0.5).sigmoid()
 
 
+def spread_output(log_spread: Values) -> Values:
+    """The output that gives this."""
+    low, high = RECIPE.model.log_spread
+    return ((log_spread - low) / (high - low)).logit(0.01) - 0.5
+
+
 def loss_and_error(
     outputs: Float[Tensor, "*row output"], target: Values
 ) -> tuple[Float[Tensor, "*row 1"], Float[Tensor, "*row 1"]]:

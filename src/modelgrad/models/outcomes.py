@@ -39,7 +39,7 @@ class Outcomes(nn.Module):
 
     def reward(self, *step: Float[Tensor, "time row _"]) -> PerStep:
         """From the state, the action, the disturbance and the relative change of state."""
-        return self._reward_outputs(*step)[..., :1]
+        return self.reward_network(self.reward_inputs(*step))[..., :1]
 
     def bounded(self, reward: PerStep) -> PerStep:
         """Held near the rewards seen, so that no policy is paid for leaving the data."""
@@ -53,7 +53,7 @@ class Outcomes(nn.Module):
     def reward_loss(
         self, real: PerStep, *step: Float[Tensor, "time row _"]
     ) -> tuple[PerStep, PerStep]:
-        return loss_and_error(self._reward_outputs(*step), real)
+        return loss_and_error(self.reward_network(self.reward_inputs(*step)), real)
 
     def end_loss(
         self, ends: PerStep, next_state: Float[Tensor, "time row state"]
@@ -62,7 +62,5 @@ class Outcomes(nn.Module):
         chance = self.end_chance(next_state)
         return -(torch.lerp(1 - chance, chance, ends) + 1e-6).log(), (chance - ends).square()
 
-    def _reward_outputs(self, *step: Float[Tensor, "time row _"]) -> Float[Tensor, "time row 2"]:
-        return self.reward_network(
-            torch.cat([*step[:-1], RECIPE.model.change_weight * step[-1]], -1)
-        )
+    def reward_inputs(self, *step: Float[Tensor, "time row _"]) -> Float[Tensor, "time row input"]:
+        return torch.cat([*step[:-1], RECIPE.model.change_weight * step[-1]], -1)

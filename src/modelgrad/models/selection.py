@@ -1,6 +1,7 @@
 """Choosing the kind and the size of an environment's model."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,8 @@ def fit_environment(data: Trajectories, settings: FitSettings, random: Random) -
         RECIPE.model.updates[0] + data.steps // 2, RECIPE.model.updates[1]
     )
 
-    def fitted(kind: str) -> Fitter:
-        fitter = new_fitter(data, kind, settings, random)
+    def fitted(kind: str, lags: Sequence[int] = ()) -> Fitter:
+        fitter = new_fitter(data, kind, settings, random, lags)
         with progress(f"Fitting {kind}", updates, "updates") as show:
             fitter.learn(updates, show)
         return fitter
@@ -40,7 +41,8 @@ def fit_environment(data: Trajectories, settings: FitSettings, random: Random) -
     if settings.kind != "auto":
         return fitted(settings.kind)
     plain = fitted("mlp")
-    if may_hide_state(plain.model) and history_helps(plain.model, (other := fitted("rnn")).model):
+    lags = telling_lags(plain.model)
+    if lags and predicts_better((other := fitted("rnn", lags)).model, plain.model):
         return other
     return plain
 
@@ -56,7 +58,9 @@ def default_width(signals: Signals) -> int:
     )
 
 
-def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: Random) -> Fitter:
+def new_fitter(
+    data: Trajectories, kind: str, settings: ModelSettings, random: Random, lags: Sequence[int] = ()
+) -> Fitter:
     """An untrained model of an environment, ready to learn."""
     states = len(data.signals.states)
     shapes: dict[str, dict[str, Any]] = {
@@ -71,6 +75,9 @@ def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: R
             "horizon": min(int(data.lengths.max()) - 1, 50),
         },
     }
+    if lags:
+        latent = lags[0] * states + lags[1] * len(data.signals.actions)
+        shapes["rnn"] = {"lags": list(lags), "history": max(lags), "latent": latent}
     width = settings.width or default_width(data.signals)
     stretch = min(data.steps // 2, 25 if data.steps < 2000 else 50)
     architecture = Architecture(kind, settings.members, width, stretch, **shapes[kind])
@@ -80,20 +87,58 @@ def new_fitter(data: Trajectories, kind: str, settings: ModelSettings, random: R
 
 def new_dynamics(signals: Signals, shape: Architecture, generator: torch.Generator) -> Dynamics:
     """An identified `mlp` is a cell with no memory, so that it too is fitted to free runs."""
-    plain = shape.kind == "mlp" and not shape.identified
+    plain = shape.lags or (shape.kind == "mlp" and not shape.identified)
     return (FeedForward if plain else Recurrent)(signals, shape, generator)
 
 
-def may_hide_state(plain: Ensemble) -> bool:
-    """Whether a feed-forward model leaves more of some state unexplained than scant data would."""
-    return bool(_unexplained(plain)[0].max() > _too_much(plain))
+def telling_lags(model: Ensemble) -> tuple[int, ...]:
+    """How many past changes and actions explain what the model misses, by the Bayesian information
+    criterion. Empty if it misses no more than scant data would, or they explain little of it."""
+    if _unexplained(model, 1)[0].max() < _too_much(model):
+        return ()
+    runs, longest = free_runs(model, horizon=1), RECIPE.model.longest_lag
+    every = slice(None, None, 1 + len(runs.rows) // RECIPE.model.plenty)
+    past = model.replay().window(runs.rows[every], longest, 0)
+    missed = (runs.real[0] - runs.predicted[0])[every].astype(float)
+    changes, actions = (
+        each.flip(0).double().cpu().numpy()
+        for each in (past.states.diff(dim=0), (past.actions * past.valid)[:-1])
+    )
+    now = np.hstack([past.states[-1].cpu(), past.actions[-1].cpu(), np.ones((len(missed), 1))])
+
+    def criterion(lags: tuple[int, int]) -> float:
+        inputs = np.hstack([now, *changes[: lags[0]], *actions[: lags[1]]])
+        if 4 * inputs.shape[1] > len(inputs):
+            return math.inf
+        left = missed - inputs @ np.linalg.lstsq(inputs.T @ inputs, inputs.T @ missed)[0]
+        charge = inputs.shape[1] * max(math.log(len(left)) / len(left), RECIPE.model.least_lag_gain)
+        return float(np.log((left**2).mean(0) + 1e-12).mean() + charge)
+
+    first, second = model.architecture.lags or (0, 0)
+    best = own = first, second
+    least, grid = criterion(own), [n for n in (0, 1, 2, 3, 4, 6, 8, 12, 16) if n <= longest]
+    for axis in (0, 1, 0):
+        tried = [(n, best[1]) if axis == 0 else (best[0], n) for n in grid if n >= own[axis]]
+        best = min(tried, key=criterion)
+    if criterion(best) > least - RECIPE.model.lag_evidence / len(missed):
+        return ()
+    # What is hidden now follows from the past changes together with the actions among them.
+    return best[0], max(best)
 
 
-def history_helps(plain: Ensemble, recurrent: Ensemble) -> bool:
-    """Whether history cuts such a state's error by more than chance would."""
-    (without, count), (with_history, _) = _unexplained(plain), _unexplained(recurrent)
-    cut = with_history < without.clip(max=1) * math.exp(-0.3 - 22 / math.sqrt(count))
-    return bool((cut & (without > _too_much(plain))).any() and with_history.sum() < without.sum())
+def predicts_better(rival: Ensemble, model: Ensemble, keen: bool = False) -> bool:
+    """Whether it cuts a state's large error by more than chance would.
+
+    History makes a policy harder to learn, so it must gain much, unless most is missed without it.
+    If `keen`, as where safety rests on the model, less will do, also if it shows only later.
+    """
+    for horizon in (1, max(rival.architecture.history, RECIPE.model.horizon))[: 1 + keen]:
+        (theirs, count), (ours, _) = _unexplained(rival, horizon), _unexplained(model, horizon)
+        gain = np.where(keen | (ours > 0.5), *RECIPE.model.rival_gains)
+        cut = theirs < ours.clip(max=1) * np.exp(-gain - RECIPE.model.luck / math.sqrt(count))
+        if (cut & (ours > _too_much(model))).any() and theirs.sum() < ours.sum():
+            return True
+    return False
 
 
 def _too_much(plain: Ensemble) -> float:
@@ -105,13 +150,17 @@ def _too_much(plain: Ensemble) -> float:
     )
 
 
-def _unexplained(model: Ensemble) -> tuple[Float[np.ndarray, " state"], int]:
+def _unexplained(model: Ensemble, horizon: int) -> tuple[Float[np.ndarray, " state"], int]:
     """The share of each state's change that held-out predictions miss, and over how many steps.
 
     Hidden state spoils most steps, so the rare hard ones, such as impacts, are left out.
     """
-    runs = free_runs(model, horizon=1)
-    errors, changes = (runs.predicted[0] - runs.real[0]) ** 2, (runs.real[0] - runs.first) ** 2
+    runs = free_runs(model, horizon)
+    ends = runs.counted.sum(0) - 1, np.arange(len(runs.rows))
+    errors, changes = (
+        (runs.predicted[ends] - runs.real[ends]) ** 2,
+        (runs.real[ends] - runs.first) ** 2,
+    )
     usual = errors <= np.quantile(errors, 0.9, axis=0)
     floor = 0.01 * model.dynamics.change.cpu().numpy() ** 2 + 1e-12
     return errors.mean(0, where=usual) / (changes.mean(0, where=usual) + floor), len(errors)

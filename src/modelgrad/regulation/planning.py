@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from modelgrad.controllers.mpc import Plan, Plans, search
+from modelgrad.controllers.mpc import Plan, Plans, Scores, search
 from modelgrad.controllers.policy import Action, Decision, Memory, Observation, Policy
 from modelgrad.controllers.world import Scenario, imagine
 from modelgrad.data.observation import ObservationLayout, Seen
@@ -125,13 +125,10 @@ class RigPlanner(Policy):
             rows, self._exogenous(self.guide.layout.split(shown)).expand(-1, count, -1)
         )
 
-        def score(candidates: Plans) -> Float[Tensor, " candidate"]:
-            """The worst member counts as much as all together, so a change must suit them all."""
+        def score(candidates: Plans) -> Scores:
             changes = torch.cat([candidates.transpose(0, 1)] * self._members, 1)
             rollout = imagine(world, self.guide, scenario, changes, start=start)
-            earned = world.objective(rollout, scenario)[0].mean(0).view(self._members, -1)
-            gains = earned - earned[:, :1]
-            return gains.mean(0) + gains.amin(0)
+            return world.objective(rollout, scenario)[0].mean(0).view(self._members, -1)
 
         plan = plan.view(self.horizon, -1)
         # Until the model has seen enough rows to know the rig's state, the regulator acts alone.

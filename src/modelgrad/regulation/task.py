@@ -84,7 +84,7 @@ def read_task(model: Ensemble, settings: ControlSettings) -> Task:
     weights = _positive("weights", settings.weights, [*track, *signals.actions], 1.0)
     reward = None
     if settings.reward is not None:
-        reward = Reward(settings.reward, model, smooth=settings.method in BY_GRADIENT)
+        reward = Reward(settings.reward, signals, settings.method in BY_GRADIENT).take(model)
     return Task(
         layout=ObservationLayout(signals, track, settings.preview),
         bounds=bounds,

@@ -4,7 +4,17 @@ from collections.abc import Callable
 
 from modelgrad.analysis.evidence import Evidence
 from modelgrad.compute.runtime import learning
-from modelgrad.report import course, gains, log, overview, paths, predictions, responses, returns
+from modelgrad.report import (
+    course,
+    gains,
+    limits,
+    log,
+    overview,
+    paths,
+    predictions,
+    responses,
+    returns,
+)
 from modelgrad.report.content import Section
 from modelgrad.report.page import write_page
 from modelgrad.storage import PathLike
@@ -18,6 +28,7 @@ SECTIONS: list[Callable[[Evidence], Section | None]] = [
     course.course,
     responses.responses,
     responses.stability,
+    limits.limits,
     returns.returns,
     overview.shaping,
     overview.diagnosis,

@@ -75,7 +75,7 @@ def shaping(run: Evidence) -> Section | None:
         for kind in Shaping.__subclasses__()
         if (used := sum(kind.__name__ in each for each in records))
     ]
-    text = ["These changed what was learned, but no return shown here. critic=False uses none."]
+    text = ["These changed what was learned, but no return shown here."]
     table = Listing(("Change", "Rounds", "Why"), rows)
     return Section("Changes to your objective", text, table=table) if rows else None
 

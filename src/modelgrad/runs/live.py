@@ -68,20 +68,47 @@ class LiveRun(RunFolder):
 
     @learning()
     def begin(
-        self, signals: Signals, settings: TrainSettings, overwrite: bool
+        self, signals: Signals, settings: TrainSettings, overwrite: bool, given: list[str]
     ) -> tuple[Journal, ControlResult | None]:
-        """The journal that the steps go to, and the agent to go on from, if there is one."""
+        """The journal that the steps go to, and the agent to go on from, if there is one.
+
+        `given` names what the user brought, which resuming needs again.
+        """
         if self._saved is None:
-            return self._start(signals, settings, overwrite), None
+            return self._start(
+                _untrained(Journal(signals).data(), settings, given), overwrite
+            ), None
+        for name in self._resumed.settings.get("given", ()) if self._resumed else ():
+            if name not in given:
+                raise InputError(
+                    f"{self.path} was trained with {name}, which it cannot hold. Give that again."
+                )
         self._check_environment(self._saved.data.signals, signals)
         journal = self._whole_journal(signals, self._saved.data)
         if self._resumed:
-            agent = replace(self._resumed, settings=vars(settings))
+            agent = replace(self._resumed, settings={**vars(settings), "given": given})
         else:
             self.set_aside(self._saved)
-            agent = _untrained(journal.data(), settings)
+            agent = _untrained(journal.data(), settings, given)
         self.commit(agent)
         return journal, agent if agent.trained else None
+
+    @property
+    def has_model(self) -> bool:
+        return bool(self._resumed and self._resumed.model)
+
+    def earlier_data(self) -> Trajectories | None:
+        """The data that the run was given. Its model was fitted to that, and then its own steps."""
+        saved = self._resumed
+        if not (saved and saved.model and "data" in saved.settings.get("given", ())):
+            return None
+        own = next(each["steps"] for each in saved.metrics[::-1] if each["stage"] == "round")
+        data = saved.model.data.first_episodes(saved.model.data.steps - own)
+        return (
+            data
+            if data.rewarded is not None
+            else replace(data, rewarded=np.ones(len(data.states), bool))
+        )
 
     def offer(self, agent: ControlResult) -> None:
         """Make a checkpoint of a round, unless the last one was too recent for what it cost."""
@@ -110,14 +137,13 @@ class LiveRun(RunFolder):
             self.commit(self._unsaved)
             self._unsaved = None
 
-    def _start(self, signals: Signals, settings: TrainSettings, overwrite: bool) -> Journal:
+    def _start(self, agent: ControlResult, overwrite: bool) -> Journal:
         """Until its first step has worked, a new run leaves no trace and harms no old one."""
         existed, replacing = self.path.exists(), self.holds_run
         if replacing and not overwrite:
             raise InputError(
                 f"{self.path} already exists. Resume it, overwrite it, or choose another folder."
             )
-        agent = _untrained(Journal(signals).data(), settings)
         if replacing:
             self.lock()
             path = storage.scratch_for(self.journal)
@@ -133,7 +159,7 @@ class LiveRun(RunFolder):
                 journal.path = storage.move(path, self.journal)
             self._undo = None
 
-        journal = _NewJournal(signals, path, started)
+        journal = _NewJournal(agent.data.signals, path, started)
         return journal
 
     def _whole_journal(self, signals: Signals, data: Trajectories) -> Journal:
@@ -180,7 +206,7 @@ class _NewJournal(Journal):
             self._started()
 
 
-def _untrained(data: Trajectories, settings: TrainSettings) -> ControlResult:
+def _untrained(data: Trajectories, settings: TrainSettings, given: list[str]) -> ControlResult:
     """What a folder holds until the first round ends. It only ever gives the safe action."""
     signals = data.signals
     policy = NetworkPolicy(signals, torch.Generator(), hidden=[])
@@ -189,5 +215,12 @@ def _untrained(data: Trajectories, settings: TrainSettings) -> ControlResult:
     (safe,) = flatten_actions(signals.action_space, guard.safe)
     scaling = Scaling(states, Scale(safe, 0 * safe), nothing, rewards)
     return ControlResult(
-        policy, scaling, data, None, None, vars(settings), trained=False, safeguards=guard
+        policy,
+        scaling,
+        data,
+        None,
+        None,
+        {**vars(settings), "given": given},
+        trained=False,
+        safeguards=guard,
     )

@@ -1,8 +1,8 @@
 """`train`: collect, fit and control, round after round."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,21 +12,27 @@ import torch
 from modelgrad.agent import Agent
 from modelgrad.compute.runtime import Random, choose_device, default_dtype, learning
 from modelgrad.controllers.methods import resolved
+from modelgrad.controllers.table import is_tabular
 from modelgrad.data.collector import Collector, VectorCollector, collector_for
 from modelgrad.data.journal import Journal
 from modelgrad.data.signals import Signals
 from modelgrad.deployment.safeguards import check_settings, for_network, safe_action
 from modelgrad.envs.interface import Environment, opened
+from modelgrad.envs.vector import Vector
 from modelgrad.errors import InputError, import_extra
 from modelgrad.models.selection import FEWEST_STEPS, default_width
 from modelgrad.progress import progress
 from modelgrad.runs.live import LiveRun
 from modelgrad.settings import TrainSettings
 from modelgrad.storage import PathLike, writing
+from modelgrad.training.given import Given
 from modelgrad.training.model_based import ModelRounds
 from modelgrad.training.model_free import CemRounds, DirectRounds, ReinforceRounds
+from modelgrad.training.realtime import Pacer
+from modelgrad.training.supervision import Supervisor
+from modelgrad.training.tabular import TableRounds
 
-Rounds = ModelRounds | DirectRounds
+Rounds = ModelRounds | DirectRounds | TableRounds
 DIRECT = {"cem": CemRounds, "reinforce": ReinforceRounds}
 COPIES = 16
 
@@ -34,6 +40,8 @@ COPIES = 16
 def train(
     env: Environment,
     *,
+    data: Any = None,
+    start: Any = None,
     out: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -43,6 +51,9 @@ def train(
 ) -> Agent:
     """Learn a controller in `steps` real steps. Options: see `TrainSettings`.
 
+    `data` is earlier experience: what `collect` or `read` returns, a Minari set, or a run.
+    `start` is a controller known to be safe: a function of the observation, anything with
+    `predict`, a run, or "module:name".
     With `out`, every step reaches that folder as it is taken. `resume` goes on from there until
     there are `steps` in all, with the earlier settings where none are given.
     `callback(agent)` is called after each round, and stops the training by returning True.
@@ -65,11 +76,27 @@ def train(
         )
         signals = Signals.of(interface)
         check_settings(signals, settings)
-        steps, settings = settings.steps, resolved(settings, signals)
+        given = Given.of(signals, settings, data, start)
+        if run and not given.data:
+            given = given._replace(data=run.earlier_data())
+        for_machine = bool(given.start or settings.limits or settings.realtime)
+        if for_machine and isinstance(envs, Vector):
+            raise InputError(
+                "start, limits and realtime are for one machine, not a vector of them."
+            )
+        is_plain = not (for_machine or given.names or (run and run.has_model))
+        tabular = (
+            is_plain
+            and is_tabular(signals)
+            and (settings.method, settings.kind) == ("gradient", "auto")
+        )
+        steps, settings = settings.steps, settings if tabular else resolved(settings, signals)
         width = settings.width or default_width(signals)
         device = "cpu" if direct else choose_device(settings.device, width)
         journal, saved = (
-            run.begin(signals, settings, overwrite) if run else (Journal(signals), None)
+            run.begin(signals, settings, overwrite, given.names)
+            if run
+            else (Journal(signals), None)
         )
         agent = Agent.of(saved) if saved else None
         log = _tensorboard(tensorboard, stack) if tensorboard else lambda record: None
@@ -78,34 +105,82 @@ def train(
         safe = safe_action(signals, settings.safe)
         collector = collector_for(envs, journal, settings.seed, safe, True, context=context)
         random = Random(settings.seed + journal.steps, device)
+        pacer = Pacer(collector, steps) if settings.realtime else None
+        rounds: Rounds
         with learning(settings.eager):
-            rounds: Rounds = DIRECT.get(settings.method, ModelRounds)(
-                collector, settings, random, agent
-            )
-        metrics = agent.metrics if agent else []
-        with progress("Training", steps, "steps") as show:
-            # A resumed run may have all its steps, and still have the last ones to learn from.
-            while agent is None or _learned_steps(agent) < max(steps, journal.steps):
-                with learning(settings.eager):
-                    record = _round(rounds, collector, max(steps - journal.steps, 0))
-                    latest = rounds.agent()
-                if agent is None:  # these steps were random, and later ones are judged against them
-                    lengths = journal.data().lengths - 1
-                    lengths[record.get("idle", [])] = 0
-                    record["lengths"] = lengths.tolist()
-                agent = latest
-                agent.metrics = metrics = [*metrics, record]
-                agent.safeguards = for_network(agent.data, settings)
-                if run:
-                    run.offer(agent)
-                log(record)
-                figures = {"model_error": record.get("model_error"), "return": record["return"]}
-                show(journal.steps, **figures)
-                if callback and callback(agent):
-                    break
+            if direct:
+                rounds = DIRECT[settings.method](collector, settings, random, agent)
+            elif tabular:
+                rounds = TableRounds(collector, settings, random)
+            else:
+                supervisor = None
+                if given.start or settings.limits:
+                    supervisor = Supervisor(
+                        collector, settings, given.start, random, agent.metrics if agent else []
+                    )
+                collect = pacer.collect if pacer else collector.run
+                rounds = ModelRounds(collector, settings, random, agent, given, supervisor, collect)
+        show = stack.enter_context(progress("Training", steps, "steps"))
+
+        def after_round(agent: Agent, record: dict[str, Any]) -> bool:
+            agent.settings["given"] = given.names
+            agent.safeguards = for_network(agent.data, settings)
+            if run:
+                run.offer(agent)
+            log(record)
+            show(agent.steps, model_error=record.get("model_error"), **{"return": record["return"]})
+            return bool(callback and callback(agent))
+
+        learn = partial(_learn, rounds, collector, agent, settings, after_round)
+        halting = _halting(collector, safe if settings.safe else None)
+        if pacer:
+            agent = pacer.run(learn, halting)
+        else:
+            with halting:
+                agent = learn()
         if run:
             run.finish(agent)
         return agent
+
+
+def _learn(
+    rounds: Rounds,
+    collector: Collector,
+    agent: Agent | None,
+    settings: TrainSettings,
+    after_round: Callable[[Agent, dict[str, Any]], bool],
+) -> Agent:
+    journal, metrics, steps = collector.journal, agent.metrics if agent else [], settings.steps or 0
+    # A resumed run may have all its steps, and still have the last ones to learn from.
+    while agent is None or _learned_steps(agent) < max(steps, journal.steps):
+        with learning(settings.eager):
+            record = _round(rounds, collector, max(steps - journal.steps, 0))
+        agent = rounds.agent()
+        if not any(each.get("steps") for each in metrics):  # later steps are judged against these
+            lengths = agent.data.lengths - 1
+            lengths[record.get("idle", [])] = 0
+            record["lengths"] = lengths.tolist()
+        agent.metrics = metrics = [*metrics, record]
+        if after_round(agent, record):
+            break
+    return agent
+
+
+@contextmanager
+def _halting(collector: Collector, safe: np.ndarray | None) -> Iterator[None]:
+    """After any failure, and Ctrl-C, leave the machine with the safe action."""
+    steps = collector.journal.steps
+    try:
+        yield
+    except BaseException as failure:
+        if safe is not None and (
+            collector.journal.steps > steps or not isinstance(failure, InputError)
+        ):
+            try:
+                collector.halt(safe)
+            except Exception as error:  # the first failure matters more
+                failure.add_note(f"Applying the safe action then failed too, with {error!r}.")
+        raise
 
 
 def _round(rounds: Rounds, collector: Collector, steps_left: int) -> dict[str, Any]:
@@ -121,7 +196,7 @@ def _round(rounds: Rounds, collector: Collector, steps_left: int) -> dict[str, A
         collector.idled.clear()
     return figures | {
         "stage": "round",
-        "steps": collector.journal.steps,
+        "steps": rounds.agent().steps,
         "seconds": time.perf_counter() - started,
         "return": float(np.mean(returns)) if returns else None,
     }

@@ -1,57 +1,63 @@
 """Rounds of `gradient` and `mpc`: collect with the policy, refit the model, improve in it."""
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
+import torch
 
 from modelgrad.agent import Agent
 from modelgrad.analysis.forecast import compare_stretches
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.acting import PolicyActor
-from modelgrad.controllers.methods import gradient_for, new_critic, new_policy, task_return
+from modelgrad.controllers.imitation import decided, imitate
+from modelgrad.controllers.methods import (
+    task_return,
+)
 from modelgrad.controllers.objective import Return
-from modelgrad.controllers.policy import Policy
+from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.shaping import Curiosity, nothing_found
 from modelgrad.controllers.world import World
 from modelgrad.data.collector import Actor, Collector
 from modelgrad.data.exploration import RandomActor
 from modelgrad.model import Model
+from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.fitting import Fitter
-from modelgrad.models.selection import history_helps, may_hide_state, new_fitter
+from modelgrad.models.selection import new_fitter, predicts_better, telling_lags
+from modelgrad.models.shrinkage import shrink
 from modelgrad.recipe import RECIPE
 from modelgrad.settings import TrainSettings
-
-
-class ActorCritic:
-    """A policy with its critic, learning in one world as the model under it changes."""
-
-    def __init__(self, world: World, settings: TrainSettings, random: Random) -> None:
-        shape = world.model.architecture
-        self.world = world
-        self.policy = new_policy(world.model.signals, settings, shape.width, shape.history, random)
-        self.critic = new_critic(world, settings, random)
-        self.learner = gradient_for(world, self.policy, self.critic, settings, random)
-
-    def learn(self, fitter: Fitter, updates: int) -> Policy:
-        """Returns a copy of the improved policy."""
-        self.world.take(fitter.replay)
-        self.policy.change.copy_(fitter.model.dynamics.change)
-        self.learner.learn(updates)
-        return copy.deepcopy(self.policy).cpu()
+from modelgrad.training.actor_critic import ActorCritic, averaged
+from modelgrad.training.given import Given
+from modelgrad.training.supervision import Supervisor
 
 
 class ModelRounds:
+    """`collect` takes so many steps with an actor, or in real time waits until they are there."""
+
     def __init__(
-        self, collector: Collector, settings: TrainSettings, random: Random, earlier: Agent | None
+        self,
+        collector: Collector,
+        settings: TrainSettings,
+        random: Random,
+        earlier: Agent | None,
+        given: Given,
+        supervisor: Supervisor | None,
+        collect: Callable[[Actor, float], None],
     ) -> None:
         self.collector, self.settings, self.random = collector, settings, random
+        self.given, self.supervisor, self._collect = given, supervisor, collect
+        # In real time the actors draw in another thread.
+        self._chance = np.random.default_rng(random.seed()) if settings.realtime else random.numpy
         self._at_random = RandomActor(
-            collector.journal.signals, random.numpy, True, settings.exploration
+            collector.journal.signals, self._chance, True, settings.exploration
         )
-        self._latest, self._next_check, self._curious_turn = (
-            earlier,
-            RECIPE.rounds.first_check,
-            False,
-        )
+        self._next_check, self._curious_turn = RECIPE.rounds.first_check, False
+        # An agent with no model is a table, of which only the steps are of use here.
+        self._latest = earlier if earlier and earlier.model else None
+        # The latest round's own policy, where the agent's may be an average.
+        self._explorer = self._latest.policy if self._latest else None
         if earlier and earlier.model:
             self._adopt(Fitter(earlier.model.ensemble.snapshot(), random, earlier.model.metrics))
             self.actor_critic.policy.load_state_dict(earlier.policy.state_dict())
@@ -59,87 +65,137 @@ class ModelRounds:
                 self.actor_critic.critic.load_state_dict(earlier.critic.state_dict())
 
     def run(self, steps_left: int) -> dict[str, Any]:
-        journal, settings, last = self.collector.journal, self.settings, self._latest
-        usual = min(
-            max(RECIPE.rounds.shortest, int(RECIPE.rounds.growth * journal.steps)),
-            RECIPE.rounds.longest,
-        )
-        steps = steps_left if steps_left < 1.5 * usual else usual
-        exploring = last is None or nothing_found(last.data, last.scaling)
-        self.collector.run(self._actor(exploring), steps)
+        journal, last, old = self.collector.journal, self._latest, self._last_model
+        settings, supervisor, recipe = self.settings, self.supervisor, RECIPE.rounds
+        growth = RECIPE.caution.round_growth if settings.limits else recipe.growth
+        usual = min(max(recipe.shortest, int(growth * journal.steps)), recipe.longest)
+        effort = (usual / recipe.shortest) ** recipe.effort
+        effort *= recipe.offline if self.given.data and not last else 1
+        exploring = not old or nothing_found(old.data, old.scaling)
+        if last or supervisor or not self.given.is_enough_to_begin:
+            self._collect(self._actor(exploring), steps_left if steps_left < 1.5 * usual else usual)
 
-        data, effort = journal.data(), (usual / RECIPE.rounds.shortest) ** RECIPE.rounds.effort
+        real = journal.data()
+        data, steps = self.given.around(real), real.steps - (last.steps if last else 0)
+        figures = supervisor.review(old, data, real.steps) if supervisor else {}
         if last:
             self.fitter.take(data)
         else:
             kind = "mlp" if settings.kind == "auto" else settings.kind
             self._adopt(new_fitter(data, kind, settings, self.random))
-        self.fitter.learn(round(effort * RECIPE.rounds.model_updates), fresh=steps)
-        self._reconsider_kind(round(2 * effort * RECIPE.rounds.model_updates))
-        policy = self.actor_critic.learn(self.fitter, round(effort * RECIPE.rounds.policy_updates))
+        self._fit(self.fitter, round(effort * recipe.model_updates), steps)
+        if self._reconsider_kind(round(2 * effort * recipe.model_updates)):
+            effort *= 2
+        self._explorer = self._improve(
+            round(effort * recipe.policy_updates), real.steps >= (settings.steps or 0)
+        )
 
         model = Model(self.fitter.model.snapshot(), dict(vars(settings)), list(self.fitter.metrics))
         critic = self.actor_critic.critic
         critic = critic and copy.deepcopy(critic).cpu()
-        self._latest = Agent(policy, model.scaling, data, model, critic, dict(vars(settings)))
-        figures = {
+        policy = self._explorer
+        if (
+            last
+            and isinstance(last.policy, NetworkPolicy)
+            and last.scaling.states is model.scaling.states
+        ):
+            policy = averaged(policy, last.policy, data.steps)
+        self._latest = Agent(policy, model.scaling, real, model, critic, dict(vars(settings)))
+        figures |= {
             "shaping": self._objective.active + [Curiosity.__name__] * self._curious_turn,
             "model_error": model.metrics[-1]["state_held_out"],
             "critic_error": self.actor_critic.learner.critic_error,
         }
-        if last and last.model and steps and not exploring:
-            figures |= compare_stretches(last.model.ensemble, last.policy, data, steps)
+        if last and old and steps and not (exploring or supervisor):
+            figures |= compare_stretches(old, last.policy, data, steps)
         return figures
 
     def agent(self) -> Agent:
         assert self._latest
         return self._latest
 
+    @property
+    def _last_model(self) -> Ensemble | None:
+        return self._latest.model.ensemble if self._latest and self._latest.model else None
+
+    def _fit(self, fitter: Fitter, updates: int, fresh: int = 0) -> None:
+        fitter.learn(updates, fresh=fresh)
+        if self.supervisor:
+            shrink(fitter.model, fitter.replay)
+
+    def _improve(self, updates: int, is_last: bool) -> NetworkPolicy:
+        learner, fitter = self.actor_critic, self.fitter
+        learner.take(fitter)
+        if self.supervisor and not self.supervisor.prepare(
+            fitter.model, fitter.replay, learner.policy, not self._latest, is_last
+        ):
+            return copy.deepcopy(learner.policy).cpu()
+        return learner.learn(updates)
+
     def _adopt(self, fitter: Fitter) -> None:
-        objective = task_return(fitter.model, self.settings.critic, self.settings.discount)
+        model, settings, supervisor = fitter.model, self.settings, self.supervisor
+        objective = task_return(model, settings.critic, settings.discount, self.given.reward)
+        world = (supervisor.world if supervisor else World)(model, fitter.replay, objective)
         self.fitter, self._objective = fitter, objective
-        world = World(fitter.model, fitter.replay, objective)
-        self.actor_critic = ActorCritic(world, self.settings, self.random)
+        self.actor_critic = ActorCritic(world, settings, self.random)
         self._curious: ActorCritic | None = None
 
     def _actor(self, exploring: bool) -> Actor:
         """While no reward has been found, rounds take turns: curiosity pushes the frontier out, and
         chance searches the ground within it."""
         agent, fitter = self._latest, self._latest and self.fitter
+        if self.supervisor:
+            return self.supervisor.actor(self._last_model, self._explorer)
         self._curious_turn = bool(agent and agent.critic and exploring and not self._curious_turn)
-        if not (agent and fitter) or (exploring and not self._curious_turn):
+        if not (agent and fitter and self._explorer) or (exploring and not self._curious_turn):
             return self._at_random
-        policy = agent.controller
+        policy = agent.controller if agent.method == "mpc" else self._explorer
         if exploring:
             if self._curious is None:
                 curiosity = Return(fitter.model, shaping=[Curiosity(fitter.model.dynamics)])
                 world = World(fitter.model, fitter.replay, curiosity)
                 self._curious = ActorCritic(world, self.settings, self.random)
-            policy = self._curious.learn(fitter, RECIPE.rounds.policy_updates)
-        collector, noise = self.collector, (self.random.numpy, self.settings.exploration)
-        actor = PolicyActor(policy, agent.scaling, collector.size, *noise)
-        places = collector.journal.places()
-        for episode in collector.running.values():
-            if episode.rewards and episode.ticket is not None:
-                last = agent.data.last_rows[[places[episode.number]]]
-                past = fitter.replay.window(last, policy.history, 0)
-                actor.take_over(episode.ticket, past.between(None, -1))
+            self._curious.take(fitter)
+            policy = self._curious.learn(RECIPE.rounds.policy_updates)
+        # Earlier data has done the bold exploring.
+        scale = self.settings.exploration * (
+            RECIPE.exploring.gentle if self.given.data and not exploring else 1
+        )
+        actor = PolicyActor(policy, agent.scaling, self.collector.size, self._chance, scale)
+        for episode in list(self.collector.running.values()):
+            actor.take_over(episode)
         return actor
 
-    def _reconsider_kind(self, updates: int) -> None:
-        """Now and then, ask anew whether the observation hides a state."""
-        current = self.fitter.model
+    def _reconsider_kind(self, updates: int) -> bool:
+        """Now and then, ask anew what the observation hides. True if the model was replaced."""
+        current, policy = self.fitter.model, self.actor_critic.policy
         if self.settings.kind != "auto" or current.data.steps < self._next_check:
-            return
-        self._next_check = RECIPE.rounds.check_growth * current.data.steps
+            return False
+        growth = RECIPE.caution.check_growth if self.settings.limits else RECIPE.rounds.check_growth
+        self._next_check = growth * current.data.steps
 
-        def rival(kind: str) -> Fitter:
-            fitter = new_fitter(current.data, kind, self.settings, self.random)
-            fitter.learn(updates)
+        def rival(lags: Sequence[int]) -> Fitter:
+            fitter = new_fitter(
+                current.data, "rnn" if lags else "mlp", self.settings, self.random, lags
+            )
+            self._fit(fitter, updates)
             return fitter
 
-        if current.kind == "rnn":
-            if not history_helps((plain := rival("mlp")).model, current):
-                self._adopt(plain)
-        elif may_hide_state(current) and history_helps(current, (other := rival("rnn")).model):
+        lags, keen = telling_lags(current), bool(self.settings.limits)
+        if not (lags and predicts_better((other := rival(lags)).model, current, keen)):
+            # History that was taken up by chance shows that soon.
+            if current.kind == "mlp" or current.data.steps > RECIPE.model.plenty:
+                return False
+            if predicts_better(current, (other := rival(())).model, keen):
+                return False
+        if not (self.supervisor or current.data.steps > RECIPE.rounds.mature):
             self._adopt(other)
+            return True
+        # There is much to lose, so the new policy starts from what the old one does.
+        rows = self.fitter.replay.spread_rows(0, RECIPE.model.plenty)
+        with torch.no_grad():
+            labels = decided(policy, self.fitter.replay.window(rows, policy.history, 0)).action
+        self._adopt(other)
+        self.actor_critic.take(other)
+        imitate(self.actor_critic.policy, other.replay, rows, labels, self.random)
+        return True

@@ -1,0 +1,227 @@
+"""Who acts while learning with care: a start controller, and the policy as far as it has earned."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+
+from modelgrad import options
+from modelgrad.compute.runtime import Random
+from modelgrad.controllers.fences import OUTWARD, Fences, ReservedWorld
+from modelgrad.controllers.imitation import Surrogate, imitate, surrogate_imitation
+from modelgrad.controllers.objective import Return
+from modelgrad.controllers.policy import Policy
+from modelgrad.controllers.shaping import LimitPenalty, MovePenalty, TrustRegion
+from modelgrad.controllers.shield import Shield
+from modelgrad.controllers.world import World
+from modelgrad.data.collector import Actor, Collector
+from modelgrad.data.replay import Replay
+from modelgrad.data.scaling import Scale
+from modelgrad.data.trajectories import Trajectories
+from modelgrad.deployment.safeguards import safe_action
+from modelgrad.envs.spaces import flatten_actions
+from modelgrad.errors import InputError
+from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.free_run import free_runs, run_on
+from modelgrad.recipe import RECIPE
+from modelgrad.settings import TrainSettings
+from modelgrad.training.given import Start
+
+
+class Supervisor:
+    """With no start controller, the safe action stands in for one."""
+
+    def __init__(
+        self,
+        collector: Collector,
+        settings: TrainSettings,
+        start: Start | None,
+        random: Random,
+        metrics: Sequence[Mapping[str, Any]],
+    ) -> None:
+        signals, self.collector, self.random = collector.journal.signals, collector, random
+        self.start, self.limits = start, options.ranges("limits", settings.limits, signals.states)
+        (self._safe,) = flatten_actions(signals.action_space, safe_action(signals, settings.safe))
+        self._scale, self._discrete = (
+            Scale.between(*signals.action_bounds),
+            bool(signals.one_hot("actions")),
+        )
+        self._exploration, self._noise = settings.exploration, np.zeros(len(signals.actions))
+        # The actor may run in a thread of its own.
+        self._chance = np.random.default_rng(random.seed())
+        # How far an action may differ from the start's or, for choices, how often. A resumed run
+        # earns it again, as the machine may have changed, but its policy keeps what it had.
+        self.say = RECIPE.caution.first_say
+        self._earned = next((each["say"] for each in metrics[::-1] if "say" in each), 0)
+        self._fences = (
+            Fences(len(signals.states), len(signals.actions)).to(random.device)
+            if settings.limits
+            else None
+        )
+        self._caution, self._was_beyond = 1.0, False
+        self._errors = [np.zeros(len(signals.states))]
+        # For each step since now: what the start advised, and whether it had to take over.
+        self._first_step = collector.journal.steps
+        self._advice: list[np.ndarray] = []
+        self._interventions: list[bool] = []
+        self._reviewed = 0
+
+    def actor(self, model: Ensemble | None, policy: Policy | None) -> Actor:
+        shield = None
+        if model and policy and self._advice:
+            backup = copy.deepcopy(self._surrogate).cpu()
+            fences = self._placed(copy.deepcopy(self._fences), model, RECIPE.caution.margins[0], 1)
+            shield = Shield(model, policy, backup, fences and fences.cpu(), self.say)
+        say, kept = (
+            self.say * self._has_aim(model),
+            RECIPE.caution.persistence * (not self._discrete),
+        )
+
+        def act(
+            states: Float[np.ndarray, "1 state"], _: Int[np.ndarray, "1"]
+        ) -> Float[np.ndarray, "1 action"]:
+            (episode,) = self.collector.running.values()
+            if not self._advice:
+                self._check_first(episode.state)
+            advised = (
+                self.start(episode.observation, not episode.rewards) if self.start else self._safe
+            )
+            self._noise = kept * self._noise + (1 - kept**2) ** 0.5 * self._chance.standard_normal(
+                len(advised)
+            )
+            action, intervened = self._scale.standardize(advised), False
+            if ((episode.state - self.limits) * OUTWARD > 0).any():
+                intervened = True
+            elif shield and (self._chance.random() < say if self._discrete else say):
+                noise = self._noise * (1 if self._discrete else self._exploration)
+                action, intervened = shield(episode, action, noise)
+            elif not self._discrete:
+                action = action + RECIPE.caution.dither * say * self._exploration * self._noise
+            self._advice.append(advised)
+            self._interventions.append(intervened)
+            return self._scale.restore(action)[None]
+
+        return act
+
+    def review(self, model: Ensemble | None, data: Trajectories, steps: int) -> dict[str, Any]:
+        """Give more say or less, by how the steps went that the model has not seen. `steps` of the
+        data are this run's."""
+        count = steps - self._first_step
+        self._rows = data.step_rows[len(data.step_rows) - count :]
+        rows, taken_over = self._rows[self._reviewed :], self._interventions[self._reviewed : count]
+        figures: dict[str, Any] = {"say": self.say, "interventions": sum(taken_over)}
+        self._reviewed = count
+        if not len(rows):
+            return figures | {"say": self._earned}
+        beyond = bool(((data.states[rows + 1][:, None] - self.limits) * OUTWARD > 0).any())
+        ended = np.isin(rows + 1, data.last_rows[data.terminated]).any()
+        expected = model is None or self._went_as_expected(model, data, rows)
+        if beyond and not self._was_beyond:
+            self._caution *= RECIPE.caution.widening
+        self._was_beyond = beyond
+        if ended and not expected:
+            self.say = max(self.say / RECIPE.caution.growth**2, RECIPE.caution.first_say)
+        elif expected and not beyond and np.mean(taken_over) < 0.5 and self._has_aim(model):
+            # What was not used has not been tested.
+            used = (
+                abs(data.actions[rows] - self._advice[count - len(rows) : count]) * self._scale.gain
+            )
+            most = 2.0 if self._discrete else max(self.say, min(2.0, 1.5 * used.max()))
+            self.say = float(min(RECIPE.caution.growth * self.say, most))
+        return figures
+
+    def world(self, model: Ensemble, replay: Replay, objective: Return) -> World:
+        """For a new model, with prices that keep its policy near the start and within limits."""
+        self._surrogate = Surrogate(model, self.random).to(self.random.device)
+        self._imitation = surrogate_imitation(self._surrogate, model.dynamics, self.random)
+        self._region = TrustRegion(self._surrogate, model.dynamics.change)
+        objective.shaping += [LimitPenalty(self._fences)] if self._fences else []
+        if self._discrete:
+            return World(model, replay, objective)
+        objective.shaping += [self._region, MovePenalty()]
+        return (
+            ReservedWorld(model, replay, objective, self._fences)
+            if self._fences
+            else World(model, replay, objective)
+        )
+
+    def prepare(
+        self, model: Ensemble, replay: Replay, policy: Policy, is_new: bool, is_last: bool
+    ) -> bool:
+        """Before the policy learns. False if it has nothing to learn but to imitate the start."""
+        if len(self._rows):
+            labels = torch.from_numpy(
+                self._scale.standardize(np.array(self._advice[: len(self._rows)]))
+            ).to(self.random.device)
+            self._imitation.learn(replay, self._rows, labels, model.architecture.members)
+            if is_new or not self._has_aim(model):
+                imitate(policy, replay, self._rows, labels, self.random)
+        self._earned = max(self._earned, self.say)
+        self._region.say.fill_(self._earned if len(self._rows) else 2.0)
+        # The agent that is handed over goes hardly further than the real steps have.
+        self._placed(
+            self._fences,
+            model,
+            RECIPE.caution.margins[1 + is_last],
+            RECIPE.caution.reaches[is_last],
+        )
+        return self._has_aim(model)
+
+    def _has_aim(self, model: Ensemble | None) -> bool:
+        """While every step pays the same and none has failed, the start cannot be bettered."""
+        return model is None or model.reward_varies or model.terminates
+
+    def _check_first(self, state: Float[np.ndarray, " state"]) -> None:
+        names = self.collector.journal.signals.states
+        for end, index in np.argwhere((state - self.limits) * OUTWARD > 0):
+            raise InputError(
+                f"The first state is outside the limits: {names[index]} is {state[index]:g}, and "
+                f"its limit is {self.limits[end, index]:g}. No action was applied."
+            )
+
+    @torch.no_grad()
+    def _went_as_expected(
+        self, model: Ensemble, data: Trajectories, rows: Int[np.ndarray, " step"]
+    ) -> bool:
+        """Also notes the model's error over the steps in which an action cannot yet be undone."""
+        history, members = model.architecture.history, model.architecture.members
+        window = Replay(data, model.scaling, np.full(len(data.states), -1)).window(
+            rows, history, 2 + history // 2
+        )
+        steps = window.between(history, -1)
+        carry = model.dynamics.start(window.between(None, history + 1).repeated(members))
+        predicted = (
+            run_on(model.dynamics, carry, steps.repeated(members).inputs)[1]
+            .unflatten(1, (members, -1))
+            .mean(1)
+        )
+        errors = (
+            ((predicted - window.states[history + 1 :]) * steps.valid)
+            .square()
+            .mean(1)
+            .sqrt()
+            .numpy()
+        )
+        self._errors.append(errors[-1] * model.scaling.states.unit)
+        changes = (
+            (window.states[history + 1] - window.states[history]).square().mean(0).sqrt().numpy()
+        )
+        held_out = free_runs(model, horizon=1)
+        usual = held_out.error(held_out.predicted)[0]
+        tolerated = np.maximum(RECIPE.caution.surprise * usual, RECIPE.caution.explained * changes)
+        return bool((errors[0] <= tolerated + 1e-6).all())
+
+    def _placed(
+        self, fences: Fences | None, model: Ensemble, errors: float, reach: float
+    ) -> Fences | None:
+        if fences:
+            fences.place(
+                model,
+                self.limits,
+                errors * self._caution * np.median(self._errors[-5:], axis=0),
+                reach,
+            )
+        return fences
