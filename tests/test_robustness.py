@@ -12,6 +12,7 @@ from modelgrad.analysis.margins import Loop, margins
 from modelgrad.compute.runtime import Random
 from modelgrad.regulating import _with_margins
 from modelgrad.regulation.design import Design
+from modelgrad.regulation.plant import _spans
 from modelgrad.report.responses import stability
 from modelgrad.results import evidence_of
 from modelgrad.settings import ControlSettings
@@ -121,3 +122,10 @@ def test_set_points_hardly_go_beyond_the_log_of_a_rig_that_curves():
     assert settled(mg.control(model, **QUICK, **BOUNDS), rig, 4) < max(states) + 0.12 * np.ptp(
         states
     )
+
+
+def test_a_rig_that_only_feedback_held_in_much_of_its_log_does_not_count_as_settling():
+    rests = np.linspace(-1, 0, 40)[:, None]
+    assert _spans(rests, np.linspace(-1, 0.05, 100)[:, None])
+    assert not _spans(rests, np.linspace(-1, 1, 100)[:, None])
+    assert not _spans(np.vstack([rests, [[2.0]]]), np.linspace(-1, 2, 100)[:, None])

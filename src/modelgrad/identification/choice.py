@@ -68,7 +68,9 @@ def choose(
     noise = np.log((segments.errors(best.cell)[segments.valid] ** 2).mean(0) + EXACT**2).mean() / 2
     floor, left = noise + math.log(recipe.above_noise), validation.unexplained(cells)
     # An integrator would add up every error that a freer model makes under new inputs.
-    wary = (feedback and best.cell.loads) or not best.cell.reads.all()
+    # And under feedback, free runs of a short log can take an unstable rig for a stable one.
+    misleading = feedback and (best.cell.loads or validation.log_is_short)
+    wary = misleading or not best.cell.reads.all()
     # With no load to mislead it, a long log has the rows to polish a hidden layer on free runs.
     polishing = not (wary or validation.log_is_short) and best.cell.width > best.cell.frictions
     enough = validation.held_out(cells) < floor or (wary and left < recipe.unexplained)

@@ -19,6 +19,8 @@ from modelgrad.regulation.task import Task, usual_range
 TESTS, LONGEST_HOLD = 64, 1500
 # The least share of tests that must come to rest, for the rig to count as settling by itself.
 SETTLING_SHARE = 0.15
+# It does not if this share of the log lies this share of its range from any rest.
+UNSTABLE_SHARE, UNSTABLE_GAP = 0.25, 0.07
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,10 @@ def characterize(model: Ensemble, replay: Replay, task: Task, random: Random) ->
         return still & ((ends_allowed[0] <= ends) & (ends <= ends_allowed[1]))[:, focus].all(1)
 
     calm = resting_within(_widened(covered, 0.1))
-    settles = bool(calm.mean() >= SETTLING_SHARE) and _spans(ends[calm][:, focus], widths[focus])
+    # Bounds that are narrower than the log's leave part of it out of reach.
+    reachable = rows[(acted[rows] == acted[rows].clip(*_widened(bounds, 0.05))).all(1)]
+    dwelt = logged[reachable if len(reachable) else rows][:, focus]
+    settles = bool(calm.mean() >= SETTLING_SHARE) and _spans(ends[calm][:, focus], dwelt)
     places, counted = (ends, calm) if settles else (logged[rows], np.ones_like(calm))
     if not settles:
         inputs = past.inputs[-1]
@@ -157,8 +162,8 @@ def _curvature(places: Float[np.ndarray, " test"], gains: Float[np.ndarray, "tim
     return float(np.ptp(np.log(np.add(typical, 1e-9)), axis=0).max())
 
 
-def _spans(rests: Float[np.ndarray, "point state"], widths: Float[np.ndarray, " state"]) -> bool:
-    """False where all tests fall to one place, as a pendulum does that was logged upright, or to
-    either side of a range in which the rig is unstable."""
-    gaps = np.diff(np.sort(rests, 0), axis=0).max(0)
-    return bool(rests.std(0).max() > 0.05 and (gaps <= 0.3 * widths).all())
+def _spans(rests: Float[np.ndarray, "point state"], logged: Float[np.ndarray, "row state"]) -> bool:
+    """False where all tests fall to one place, as a pendulum does that was logged upright, or where
+    much of the log lies far from any rest, since only feedback held it there."""
+    far = abs(logged[:, None] - rests).min(1) > UNSTABLE_GAP * np.ptp(logged, axis=0)
+    return bool(rests.std(0).max() > 0.05 and (far.mean(0) < UNSTABLE_SHARE).all())
