@@ -13,8 +13,8 @@ from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import PerStep
 from modelgrad.recipe import RECIPE
 
-# The visited states are kept as this many, spread evenly.
-LANDMARKS = 128
+# The visited states are kept as so many, each within this share of the allowed distance of one.
+LANDMARKS, COVER = 128, 0.25
 # Turns the distance past either end into a positive number.
 OUTWARD = np.array([[-1], [1]])
 
@@ -64,9 +64,12 @@ class Fences(nn.Module):
         points, distances, chosen = seen * gain, np.full(len(seen), np.inf), [0]
         while len(chosen) < LANDMARKS:
             distances = np.minimum(distances, np.linalg.norm(points - points[chosen[-1]], axis=1))
-            if distances.max() < 0.15:
+            if distances.max() < COVER:
                 break
             chosen.append(int(distances.argmax()))
+        # Where there are too few to cover the data, it would itself look new.
+        coarser = min(1, COVER / distances.max().clip(1e-9))
+        gain, points = coarser * gain, coarser * points
         landmarks = np.full((LANDMARKS, len(gain)), 1e3)
         landmarks[: len(chosen)] = points[chosen]
         self.usual.copy_(
