@@ -1,6 +1,7 @@
 """The closed-loop tests behind a regulator's verdict, and the set points that it accepts."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -129,3 +130,14 @@ def test_a_rig_that_only_feedback_held_in_much_of_its_log_does_not_count_as_sett
     assert _spans(rests, np.linspace(-1, 0.05, 100)[:, None])
     assert not _spans(rests, np.linspace(-1, 1, 100)[:, None])
     assert not _spans(np.vstack([rests, [[2.0]]]), np.linspace(-1, 2, 100)[:, None])
+
+
+def test_an_unstable_rig_leaves_no_room_for_doubt_about_its_model(model, agent):
+    world = Design(model.ensemble, ControlSettings(**QUICK, **BOUNDS), Random(0)).world
+    test, doubted = robustness.run_tests(world, agent.policy), replace(model.trust, holds_for=0)
+    unstable = replace(test, rig_unstable=~test.rig_unstable)
+    verdicts = [
+        robustness.verdict_record(world, *each)["verdict"]
+        for each in ((test, doubted), (unstable, model.trust), (unstable, doubted))
+    ]
+    assert [each == "unusable" for each in verdicts] == [False, False, True]

@@ -14,6 +14,7 @@ from modelgrad.analysis.course import course_length, play
 from modelgrad.analysis.margins import FREQUENCIES, Margins, loops, margins
 from modelgrad.analysis.verdict import Trust
 from modelgrad.controllers.world import Rollout, imagine
+from modelgrad.identification.informativity import under_feedback
 from modelgrad.models.dynamics import BOUND
 from modelgrad.recipe import RECIPE
 from modelgrad.regulation.regulator import Regulator
@@ -184,6 +185,13 @@ def verdict_record(
     for end, state in zip(*np.nonzero(test.trespass), strict=True):
         reached, limit = scale.restore(test.extremes)[end, state], world.task.limits[end, state]
         flaws.append(f"{names[state]} reaches {reached:.4g}, past {limit:g}, on one of {models}.")
+    is_unstable = test.rig_unstable.mean() > 0.1
+    # Rivals share the model's form, so they say little where that form has not been borne out.
+    if trust.holds_for < trust.needed and (is_unstable or _ran_away(world)):
+        flaws.append(
+            f"The rig can run away, and the model holds for only {trust.holds_for} of the "
+            f"{trust.needed} steps needed, so these tests cannot show that the loop is safe."
+        )
     for state in np.flatnonzero(test.strayed[0] > 0):
         most, usual = test.strayed[:, state]
         found = flaws if usual > STRAYS else doubts if most > STRAYS else facts
@@ -206,7 +214,7 @@ def verdict_record(
             "These tests are of the policy that the planner departs from. Try small steps first."
         )
     doubts += trust.reasons[: trust.verdict != "good"]
-    if test.rig_unstable.mean() > 0.1:
+    if is_unstable:
         facts.append(
             f"The rig is unstable{_where(world, test, test.rig_unstable)}: no constant action "
             "holds it there, not even the safe one."
@@ -224,6 +232,20 @@ def verdict_record(
         "margins": np.minimum(summary, 1e6).round(3).tolist(),
         "bode": np.round([gains[shown], phases[shown]], 2).tolist(),
     }
+
+
+def _ran_away(world: RigWorld) -> bool:
+    """Whether, under feedback, the log has brief excursions far past a limit."""
+    model, plant = world.model, world.plant
+    logged = model.scaling.states.standardize(model.data.states)
+    ends = np.stack(
+        [
+            np.minimum(world.limits.given[0], plant.covered[0]),
+            np.maximum(world.limits.given[1], plant.covered[1]),
+        ]
+    )
+    beyond = abs(logged - logged.clip(*ends)) > RECIPE.regulator.retreat * plant.spans
+    return bool(beyond.any()) and under_feedback(model.data, model.scaling)
 
 
 def _where(world: RigWorld, test: LoopTest, rows: Bool[np.ndarray, " row"]) -> str:
