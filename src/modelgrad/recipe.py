@@ -24,7 +24,7 @@ class RoundsRecipe(NamedTuple):
     effort: float = 0.5  # updates grow with a round's length to this power
     first_check: float = 150.0  # steps before the kind of model is first questioned
     check_growth: float = 1.6  # the data grows by this factor until it is questioned again
-    mature: int = 2000  # from these steps on, the policy's rate falls
+    mature: int = 2000  # steps after the units last changed, the policy's rate falls
     decay: float = 0.75  # with the steps to this power,
     averaging: float = 0.3  # and the agent's weights go only this share of the way to each round's
     offline: int = 6  # the first round's updates are this many times more with earlier data

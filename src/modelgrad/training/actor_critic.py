@@ -20,18 +20,26 @@ class ActorCritic:
         self.policy = new_policy(world.model.signals, settings, shape.width, shape.history, random)
         self.critic = new_critic(world, settings, random)
         self.learner = gradient_for(world, self.policy, self.critic, settings, random)
+        self._task, self._settled_at = _task(world), 0
+
+    @property
+    def age(self) -> int:
+        """The real steps since the units or the objective last changed, which upsets a policy."""
+        return self.world.model.data.steps - self._settled_at
 
     def take(self, fitter: Fitter) -> None:
         self.world.take(fitter.replay)
+        if (task := _task(self.world)) != self._task:
+            self._task, self._settled_at = task, fitter.model.data.steps
         self.policy.change.copy_(fitter.model.dynamics.change)
 
     def learn(self, updates: int) -> NetworkPolicy:
-        """A copy of the improved policy. The more data there is, the less a round moves it."""
+        """A copy of the improved policy. The longer it has learned, the less a round moves it."""
         settings, data = self.settings, self.world.model.data
         assert settings.learning_rate
         rate = (
             settings.learning_rate
-            * min(1, RECIPE.rounds.mature / data.steps) ** RECIPE.rounds.decay
+            * min(1, RECIPE.rounds.mature / max(self.age, 1)) ** RECIPE.rounds.decay
         )
         hyper = self.learner.hyper._replace(rate=rate)
         if not (self.critic or settings.horizon):
@@ -41,9 +49,14 @@ class ActorCritic:
         return copy.deepcopy(self.policy).cpu()
 
 
-def averaged(policy: NetworkPolicy, last: NetworkPolicy, steps: int) -> NetworkPolicy:
+def _task(world: World) -> tuple:
+    scaling = world.model.scaling
+    return *scaling.states.unit.tolist(), *scaling.rewards.unit.tolist(), *world.objective.form
+
+
+def averaged(policy: NetworkPolicy, last: NetworkPolicy, age: int) -> NetworkPolicy:
     """With many steps, a running average of the rounds' weights is steadier than any one."""
-    share = max(RECIPE.rounds.mature / max(steps, 1), RECIPE.rounds.averaging)
+    share = max(RECIPE.rounds.mature / max(age, 1), RECIPE.rounds.averaging)
     if share >= 1 or last.shape != policy.shape:
         return policy
     policy = copy.deepcopy(policy)

@@ -94,12 +94,8 @@ class ModelRounds:
         critic = self.actor_critic.critic
         critic = critic and copy.deepcopy(critic).cpu()
         policy = self._explorer
-        if (
-            last
-            and isinstance(last.policy, NetworkPolicy)
-            and last.scaling.states is model.scaling.states
-        ):
-            policy = averaged(policy, last.policy, data.steps)
+        if last and isinstance(last.policy, NetworkPolicy):
+            policy = averaged(policy, last.policy, self.actor_critic.age)
         self._latest = Agent(policy, model.scaling, real, model, critic, dict(vars(settings)))
         figures |= {
             "shaping": self._objective.active + [Curiosity.__name__] * self._curious_turn,
