@@ -69,12 +69,11 @@ def choose(
     floor, left = noise + math.log(recipe.above_noise), validation.unexplained(cells)
     # An integrator would add up every error that a freer model makes under new inputs.
     # And under feedback, free runs of a short log can take an unstable rig for a stable one.
-    misleading = feedback and (best.cell.loads or validation.log_is_short)
-    wary = misleading or not best.cell.reads.all()
+    wary = (feedback and validation.log_is_short) or not best.cell.reads.all()
     # With no load to mislead it, a long log has the rows to polish a hidden layer on free runs.
     polishing = not (wary or validation.log_is_short) and best.cell.width > best.cell.frictions
     enough = validation.held_out(cells) < floor or (wary and left < recipe.unexplained)
-    if (enough and not polishing) or not choice.actions_matter:
+    if (enough and not polishing) or (feedback and best.cell.loads) or not choice.actions_matter:
         return choice
     rival = validation.candidate([cell.unloaded() for cell in cells], recipe.steps, best.penalty)
     if (
@@ -87,7 +86,10 @@ def choose(
         left * (1 if polishing else recipe.free_run_share),
         recipe.unexplained if feedback else math.inf,
     )
-    return Choice(rival) if validation.unexplained(rival.cells) < bar else choice
+    # Free runs hardly see a dead time, and a controller that is made without it swings.
+    actions = len(validation.replay.data.signals.actions)
+    hasty = feedback and (np.subtract(best.cell.delays, rival.cell.delays)[:actions] > 1).any()
+    return Choice(rival) if validation.unexplained(rival.cells) < bar and not hasty else choice
 
 
 class Fitted(NamedTuple):
