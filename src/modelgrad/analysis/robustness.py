@@ -185,13 +185,6 @@ def verdict_record(
     for end, state in zip(*np.nonzero(test.trespass), strict=True):
         reached, limit = scale.restore(test.extremes)[end, state], world.task.limits[end, state]
         flaws.append(f"{names[state]} reaches {reached:.4g}, past {limit:g}, on one of {models}.")
-    is_unstable = test.rig_unstable.mean() > 0.1
-    # Rivals share the model's form, so they say little where that form has not been borne out.
-    if trust.holds_for < trust.needed and (is_unstable or _ran_away(world)):
-        flaws.append(
-            f"The rig can run away, and the model holds for only {trust.holds_for} of the "
-            f"{trust.needed} steps needed, so these tests cannot show that the loop is safe."
-        )
     for state in np.flatnonzero(test.strayed[0] > 0):
         most, usual = test.strayed[:, state]
         found = flaws if usual > STRAYS else doubts if most > STRAYS else facts
@@ -214,6 +207,12 @@ def verdict_record(
             "These tests are of the policy that the planner departs from. Try small steps first."
         )
     doubts += trust.reasons[: trust.verdict != "good"]
+    is_unstable = test.rig_unstable.mean() > 0.1
+    # Rivals share the model's form, so they say little where that form has not been borne out.
+    if not flaws and (
+        (is_unstable and trust.holds_for < trust.needed) or (doubts and _ran_away(world))
+    ):
+        flaws = ["The rig can run away, which leaves no room for doubt.", *doubts]
     if is_unstable:
         facts.append(
             f"The rig is unstable{_where(world, test, test.rig_unstable)}: no constant action "
