@@ -12,7 +12,7 @@ from gymnasium.wrappers import TransformAction, TransformObservation
 
 import modelgrad  # noqa: F401  (registers the point mass)
 
-FIRST_SEED, FIRST_SCORING_SEED = 2000, 10_000
+FIRST_SEED, FIRST_SCORING_SEED = 100, 10_000
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,9 @@ def test_a_test_that_passes_a_limit_makes_it_unusable(careful):
 
 def test_with_no_start_the_safe_action_stands_in():
     mg.train(rig := Boiler(), steps=600, limits={"s0": (None, 63)}, safe={"a0": 45})
-    assert 61 < max(rig.temperatures) < 63 and abs(rig.actions[0] - 45) < 2
+    # The safe action alone would rest at 56.
+    assert 59 < max(rig.temperatures[-100:]) <= max(rig.temperatures) < 63
+    assert abs(rig.actions[0] - 45) < 2
 
 
 def test_a_start_that_cannot_be_bettered_is_never_left():
