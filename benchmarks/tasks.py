@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -24,6 +25,8 @@ class Task:
     budget: int
     episodes: int = 20
     options: dict[str, Any] = field(default_factory=dict)
+    # Whether the score is the share of episodes that end with `is_success`.
+    by_success: bool = False
 
 
 def without_velocity() -> gymnasium.Env:
@@ -56,6 +59,32 @@ def motor() -> gymnasium.Env:
     return gymnasium.wrappers.TimeLimit(env, 200)
 
 
+class Twice(gymnasium.Wrapper):
+    """Each action is applied twice, and the two rewards are added."""
+
+    def step(self, action: np.ndarray) -> Any:
+        first, (seen, second, *rest) = super().step(action)[1], super().step(action)
+        return seen, first + second, *rest
+
+
+def from_suite(name: str) -> gymnasium.Env:
+    return Twice(gymnasium.make(f"shimmy:dm_control/{name}-v0", disable_env_checker=True))
+
+
+# The DeepMind Control tasks, with the best published score after 50,000 decisions.
+SUITE = {
+    "acrobot-swingup": 244,
+    "ball_in_cup-catch": 976,
+    "cartpole-swingup": 879,
+    "cheetah-run": 822,
+    "finger-spin": 967,
+    "hopper-stand": 603,
+    "reacher-hard": 901,
+    "walker-walk": 953,
+}
+
+for each in SUITE:
+    gymnasium.register(f"suite/{each}-v0", partial(from_suite, each))
 gymnasium.register("LatePendulum-v0", lambda: Late(gymnasium.make("Pendulum-v1")))
 gymnasium.register("Motor-v0", motor)
 gymnasium.register(
@@ -86,12 +115,18 @@ TASKS = {
     "lander": Task("LunarLander-v3", 200, 30_000, 30_000),
     "continuous-lander": Task("LunarLanderContinuous-v3", 200, 30_000, 30_000),
     "swimmer": Task("Swimmer-v5", 250, 20_000, 20_000, episodes=5),
+    "fetch": Task("gymnasium_robotics:FetchReach-v4", 0.95, 4000, 4000, by_success=True),
+    "parking": Task("highway_env:parking-v0", 0.8, 15_000, 15_000, by_success=True),
     "cem": Task("CartPole-v1", 475, 100_000, 100_000, options={"method": "cem"}),
     "reinforce": Task("CartPole-v1", 475, 200_000, 200_000, options={"method": "reinforce"}),
     "mpc": Task("Pendulum-v1", -200, 1000, 1000, options={"method": "mpc"}),
-    "hopper": Task("Hopper-v5", 3000, 30_000, 30_000, episodes=5),
-    "cheetah": Task("HalfCheetah-v5", 5000, 30_000, 30_000, episodes=5),
+    "hopper": Task("Hopper-v5", 3000, 15_000, 15_000, episodes=5),
+    "cheetah": Task("HalfCheetah-v5", 7500, 30_000, 30_000, episodes=5),
     "walker": Task("Walker2d-v5", 4000, 30_000, 30_000, episodes=5),
+    **{
+        name: Task(f"suite/{name}-v0", 0.9 * best, 25_000, 25_000, episodes=10)
+        for name, best in SUITE.items()
+    },
 }
 
 
@@ -104,10 +139,11 @@ def score(task: Task, agent: Any) -> float:
         batch = concatenate(space, seen, create_empty_array(space, len(seen)))
         actions, state = agent.predict(batch, state, deterministic=True)
         for i in sorted(running):
-            seen[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
-            total += float(reward)
+            seen[i], reward, terminated, truncated, info = envs[i].step(actions[i])
+            total += 0 if task.by_success else float(reward)
             if terminated or truncated:
                 running.remove(i)
+                total += task.by_success and bool(info["is_success"])
     return total / len(envs)
 
 

@@ -154,3 +154,29 @@ def test_choices_are_drawn_with_their_probabilities():
     assert (drawn.sum(1) == 2).all()
     torch.testing.assert_close(drawn.mean(0), chances, atol=0.01, rtol=0)
     assert choices.best(torch.tensor([1.0, 3, 3, -1, -2])).tolist() == [0, 1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("shape", [(2, 48, 128, 192), (1, 128, 34, 128), (3, 130, 256, 64)])
+@pytest.mark.parametrize("rough", [False, True])
+def test_large_products_are_exact_unless_they_may_be_rough(shape, rough):
+    batch, rows, inner, columns = shape
+    function, generator = with_gradients(lambda a, b: a @ b / 50), torch.Generator().manual_seed(0)
+    captured = Captured(function, rough)
+    for _ in range(2):
+        a = torch.randn(batch, rows, inner, generator=generator)
+        b = torch.randn(batch, inner, columns, generator=generator)
+        for replayed, exact in zip(captured(a, b), function(a, b), strict=True):
+            assert (replayed - exact).norm() < (5e-3 if rough else 1e-5) * exact.norm()
+
+
+def test_long_maps_that_read_each_other_out_of_step_come_out_right():
+    def function(x):
+        y = (x * 2 + x.sum()).tanh()
+        shifted = y[1:] * x[:-1] + y[:-1]
+        y[:-1].mul_(shifted).add_(1)
+        return [y * y, shifted.exp() * y[0], torch.cat([x, y]) + 1]
+
+    captured, generator = Captured(function), torch.Generator().manual_seed(0)
+    for _ in range(3):
+        x = torch.randn(20_001, generator=generator) / 200
+        torch.testing.assert_close(list(captured(x)), function(x), rtol=1e-4, atol=1e-4)

@@ -27,15 +27,16 @@ class Captured:
 
     Only tensors may change between calls, and those that the function closes over only in place.
     The results are overwritten by the next call. A function that cannot be replayed just runs.
+    If `rough`, as an update may be, a CPU may round the factors of large products to bfloat16.
     """
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, rough: bool = False) -> None:
+        self.function, self.rough = function, rough
         self._replays: dict[tuple, tuple[list[Tensor], Rerun]] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[Function]]:
+    def __reduce__(self) -> tuple[type, tuple[Function, bool]]:
         """A copy records anew, since a replay is tied to the memory of the original."""
-        return Captured, (self.function,)
+        return Captured, (self.function, self.rough)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         shapes = tuple(each.shape for each in inputs)
@@ -45,7 +46,8 @@ class Captured:
                 slot.copy_(value)
             return replay()
         slots = [each.clone(memory_format=torch.contiguous_format) for each in inputs]
-        capture = _eager if EAGER.get() else _cuda_graph if slots[0].is_cuda else _cpu_program
+        on_cpu = partial(_cpu_program, rough=self.rough)
+        capture = _eager if EAGER.get() else _cuda_graph if slots[0].is_cuda else on_cpu
         results, replay = capture(self.function, slots)
         self._replays[shapes] = slots, replay
         return results
@@ -92,13 +94,13 @@ def engine() -> ModuleType | None:
         return [*torch.autograd.grad((a @ a).tanh().sum(), a)]
 
     try:
-        from modelgrad.compute.replay import recorder
+        from modelgrad.compute.replay import linking, recorder
 
         with learning():
             a = torch.zeros(70, 70)
             (result,), program = recorder.record(trial, [a], recorder.Recorder())
             a += torch.arange(70.0).sin() / 9
-            program.link()()  # type: ignore[union-attr]
+            linking.link(program)()  # type: ignore[arg-type]
             if not result.allclose(trial(a)[0], rtol=1e-3, atol=1e-3):
                 raise ArithmeticError("its results are wrong")
     except Exception as error:  # private parts that have moved can fail in any way
@@ -126,7 +128,9 @@ def _handing_to(handler: Callable[..., Tensor]) -> Iterator[None]:
         _handler.reset(token)
 
 
-def _cpu_program(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Rerun]:
+def _cpu_program(
+    function: Function, inputs: Sequence[Tensor], rough: bool
+) -> tuple[Sequence[Tensor], Rerun]:
     if not (module := engine()):
         return _eager(function, inputs)
     recorder = module.Recorder()
@@ -134,7 +138,9 @@ def _cpu_program(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence
         results, program = module.record(function, inputs, recorder)
     if program is None:
         return results, partial(_detached, function, inputs)
-    run = program.link()
+    from modelgrad.compute.replay.linking import link
+
+    run = link(program, rough)
     return results, lambda: run() or results
 
 

@@ -40,14 +40,14 @@ class Adam:
             gradient = torch.cat([part.reshape(-1) for part in parts])
             norm = (gradient * gradient).sum().sqrt()
             sound = norm < torch.inf
-            gradient = torch.where(sound, gradient * (self.clip / norm.clamp(min=self.clip)), 0.0)
             first, second = self.betas
-            self.mean.lerp_(gradient, 1 - first)
-            self.square.lerp_(gradient * gradient, 1 - second)
             self.mean_share.mul_(first).add_(1 - first)
             self.square_share.mul_(second).add_(1 - second)
             rate = sound * rate
             size = rate * self.square_share.sqrt() / self.mean_share
+            gradient = torch.where(sound, gradient * (self.clip / norm.clamp(min=self.clip)), 0.0)
+            self.mean.lerp_(gradient, 1 - first)
+            self.square.lerp_(gradient * gradient, 1 - second)
             kept = self.weights * (1 - rate * self.decay) if self.decay else self.weights
             self.weights.copy_(torch.addcmul(kept, self.mean / (self.square.sqrt() + 1e-10), -size))
 

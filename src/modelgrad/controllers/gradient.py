@@ -60,7 +60,7 @@ class Gradient:
 
     def learn(self, updates: int, show: Callable[..., None] | None = None) -> None:
         """One round with a falling rate. If it made the policy worse, it is undone."""
-        update = self._updates.setdefault(self.world.form, Captured(self._ascend))
+        update = self._updates.setdefault(self.world.form, Captured(self._ascend, rough=True))
         before, done = self._optimizer.weights.clone(), 0
         batches = self._batches(updates + RECIPE.policy.tests)
         rates = schedule(self.hyper.rate, updates, self.random.device)

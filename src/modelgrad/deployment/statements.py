@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from modelgrad.compute.replay.kernels import Op
+from modelgrad.compute.replay.linking import link
 from modelgrad.compute.replay.program import Buffer, Instruction, View
 from modelgrad.compute.replay.recorder import Recorder, record
 
@@ -44,7 +45,7 @@ def lower(
         results, program = record(function, arguments, Recorder())
     if program is None:
         raise NotImplementedError("This policy's operations depend on the values that it reads.")
-    instructions = program.instructions = program.needed()
+    instructions = program.needed()
     buffers = {view.buffer for each in instructions for view in (*each.outputs, *each.inputs)}
     tensors = zip([*arguments, *results], [*inputs, *outputs], strict=True)
     names = {tensor.data_ptr(): name for tensor, name in tensors}
@@ -57,7 +58,7 @@ def lower(
     for buffer in buffers:
         if buffer.memory is None:
             buffer.memory = torch.zeros(buffer.size)
-    program.link()()
+    link(program)()
     statements = _fuse(_varying(instructions, set(places)), set(places))
     return Routine(statements, places, _allocate(statements, places))
 

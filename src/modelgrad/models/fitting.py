@@ -60,7 +60,7 @@ class Fitter:
         model.outcomes.calibrate(self.replay)
         parts = ["state"] + ["reward"] * model.reward_varies + ["end"] * model.terminates
         if parts != self._parts:
-            self._parts, self._update = parts, Captured(self._descend)
+            self._parts, self._update = parts, Captured(self._descend, rough=True)
 
     def learn(self, updates: int, show: Callable[..., None] | None = None, fresh: int = 0) -> None:
         """One round with a falling rate, in which the last `fresh` steps get more than their share.

@@ -14,7 +14,15 @@ from jaxtyping import Int
 
 from modelgrad.compute.jit import cached_jit
 from modelgrad.compute.replay import simd
-from modelgrad.compute.replay.simd import LANES, SPAN, fetch_and_add, floats_at, matrix_tile
+from modelgrad.compute.replay.simd import (
+    HAS_PAIRS,
+    LANES,
+    SPAN,
+    fetch_and_add,
+    floats_at,
+    matrix_tile,
+    transpose_tile,
+)
 
 # A map works through this many numbers at a time, so one short buffer can stand for any scalar.
 CHUNK = 1024
@@ -29,6 +37,7 @@ compiled: Any = cached_jit(simd, nogil=True, error_model="numpy", fastmath={"con
 helper: Any = numba.njit(error_model="numpy", fastmath={"contract"})
 inlined: Any = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
 _wide_tile, _narrow_tile = matrix_tile(4, SPAN), matrix_tile(8, 1)
+_paired_tile = matrix_tile(4, SPAN, HAS_PAIRS)
 
 # For each instruction, the pieces taken and the pieces done. The last row says which one is posted:
 # its index plus 1, or -1 at the end. With no rows at all, nothing is shared.
@@ -39,6 +48,11 @@ TAKEN, DONE = 0, 1
 class Op(IntEnum):
     COPY = auto()
     ACCUMULATE = auto()
+    # Two numbers as bfloat16, in the place of one.
+    PAIR = auto()
+    # The next so many instructions are maps of one length, to be taken together a chunk at a time.
+    FUSED = auto()
+    PAIRED_MATMUL = auto()
     MATMUL = auto()
     # The rest are maps over contiguous numbers.
     ADD = auto()
@@ -67,12 +81,18 @@ class Op(IntEnum):
 
 @compiled
 def run(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
-    for index in range(len(program)):
+    index = np.int64(0)
+    while index < len(program):
         instruction = program[index]
         if instruction[0, 0] > Op.MATMUL.value:
-            _map(instruction)
-        elif instruction[0, 0] < Op.MATMUL.value:
+            _maps(program, index, index + 1)
+        elif instruction[0, 0] < Op.PAIR.value:
             _move(instruction)
+        elif instruction[0, 0] == Op.PAIR.value:
+            _pair(instruction)
+        elif instruction[0, 0] == Op.FUSED.value:
+            _maps(program, index + 1, index + 1 + instruction[0, 1])
+            index += instruction[0, 1]
         elif len(board) and _work(instruction) >= WORTH_SHARING:
             _count(board[-1], 0, index + 1 - board[-1, 0])
             pieces = _take_pieces(instruction, board[index])
@@ -81,6 +101,7 @@ def run(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
         else:
             for batch in range(instruction[0, 1]):
                 _matmul(instruction, batch, np.int64(0), instruction[0, 2])
+        index += 1
 
 
 @compiled
@@ -132,8 +153,17 @@ def _corner(instruction: Any, operand: int, batch: int, row: int, column: int) -
 def _move(instruction: Int[np.ndarray, "5 4"]) -> None:
     copy, length = instruction[0, 0] == Op.COPY.value, instruction[0, 3]
     out_step, step = instruction[1, 3] // 4, instruction[2, 3] // 4
+    rows = instruction[0, 2]
+    crossed = out_step == 1 and instruction[2, 2] == 4 and rows % LANES + length % LANES == 0
     for batch in range(instruction[0, 1]):
-        for row in range(instruction[0, 2]):
+        if copy and crossed:
+            for row in range(0, rows, LANES):
+                for column in range(0, length, LANES):
+                    target = _corner(instruction, 1, batch, row, column)
+                    origin = _corner(instruction, 2, batch, row, column)
+                    transpose_tile(target[0], target[1], origin[0], origin[2])
+            continue
+        for row in range(rows):
             out = floats_at(_corner(instruction, 1, batch, row, 0)[0])
             source = floats_at(_corner(instruction, 2, batch, row, 0)[0])
             # The common strides get loops of their own, which the compiler then vectorises.
@@ -160,6 +190,29 @@ def _move(instruction: Int[np.ndarray, "5 4"]) -> None:
                     out[i * out_step] += source[i * step]
 
 
+@inlined
+def _paired(first: np.float32, second: np.float32) -> np.float32:
+    low, high = np.float32(first).view(np.uint32), np.float32(second).view(np.uint32)
+    return np.uint32(np.uint32(low + 0x8000) >> 16 | (high + 0x8000) & 0xFFFF0000).view(np.float32)
+
+
+@helper
+def _pair(instruction: Int[np.ndarray, "5 4"]) -> None:
+    """Of neighbours in a row, or else of two rows."""
+    length, along = instruction[0, 3], instruction[2, 3] == 8
+    for batch in range(instruction[0, 1]):
+        for row in range(instruction[0, 2]):
+            out = floats_at(_corner(instruction, 1, batch, row, 0)[0])
+            first = floats_at(_corner(instruction, 2, batch, row, 0)[0])
+            second = floats_at(_corner(instruction, 3, batch, row, 0)[0])
+            if along:
+                for i in range(length):
+                    out[i] = _paired(first[2 * i], first[2 * i + 1])
+            else:
+                for i in range(length):
+                    out[i] = _paired(first[i], second[i])
+
+
 @helper
 def _matmul(instruction: Int[np.ndarray, "5 4"], batch: int, first: int, stop: int) -> None:
     # The inner size rides in the bias's column stride, which is otherwise always one float.
@@ -172,7 +225,9 @@ def _matmul(instruction: Int[np.ndarray, "5 4"], batch: int, first: int, stop: i
             a = _corner(instruction, 2, batch, row, 0)
             b = _corner(instruction, 3, batch, 0, column)
             address, stride, _ = _corner(instruction, 4, batch, row, 0)
-            if wide:
+            if instruction[0, 0] == Op.PAIRED_MATMUL.value:
+                _paired_tile(extent, out, a, b, (address + 4 * column, stride, stride))
+            elif wide:
                 _wide_tile(extent, out, a, b, (address + 4 * column, stride, stride))
             else:
                 _narrow_tile(extent, out, a, b, (address + 4 * column, stride, stride))
@@ -210,78 +265,83 @@ def _silu_slope(x: np.float32) -> np.float32:
 
 
 @helper
-def _map(instruction: Int[np.ndarray, "5 4"]) -> None:
-    op, length = instruction[0, 0], instruction[0, 3]
-    for start in range(0, length, CHUNK):
-        out = floats_at(instruction[1, 0] + start * instruction[1, 3])
-        a = floats_at(instruction[2, 0] + start * instruction[2, 3])
-        b = floats_at(instruction[3, 0] + start * instruction[3, 3])
-        c = floats_at(instruction[4, 0] + start * instruction[4, 3])
-        size = min(CHUNK, length - start)
-        if op == Op.ADD.value:
-            for i in range(size):
-                out[i] = a[i] + b[i]
-        elif op == Op.MUL.value:
-            for i in range(size):
-                out[i] = a[i] * b[i]
-        elif op == Op.DIV.value:
-            for i in range(size):
-                out[i] = a[i] / b[i]
-        elif op == Op.MUL_ADD.value:
-            for i in range(size):
-                out[i] = a[i] * b[i] + c[i]
-        elif op == Op.LERP.value:
-            for i in range(size):
-                out[i] = a[i] + c[i] * (b[i] - a[i])
-        elif op == Op.MAX.value:  # like PyTorch, MAX and MIN pass a NaN on
-            for i in range(size):
-                out[i] = a[i] if (a[i] > b[i]) | (a[i] != a[i]) else b[i]
-        elif op == Op.MIN.value:
-            for i in range(size):
-                out[i] = a[i] if (a[i] < b[i]) | (a[i] != a[i]) else b[i]
-        elif op == Op.GREATER.value:
-            for i in range(size):
-                out[i] = ONE if a[i] > b[i] else ZERO
-        elif op == Op.AT_LEAST.value:
-            for i in range(size):
-                out[i] = ONE if a[i] >= b[i] else ZERO
-        elif op == Op.EQUAL.value:
-            for i in range(size):
-                out[i] = ONE if a[i] == b[i] else ZERO
-        elif op == Op.WHERE.value:
-            for i in range(size):
-                yes, no = b[i], c[i]
-                out[i] = yes if a[i] != ZERO else no
-        elif op == Op.ABS.value:
-            for i in range(size):
-                out[i] = abs(a[i])
-        elif op == Op.SQRT.value:
-            for i in range(size):
-                out[i] = math.sqrt(a[i])
-        elif op == Op.EXP.value:
-            for i in range(size):
-                out[i] = _exp(a[i])
-        elif op == Op.LOG.value:
-            for i in range(size):
-                out[i] = math.log(a[i])
-        elif op == Op.SIN.value:
-            for i in range(size):
-                out[i] = math.sin(a[i])
-        elif op == Op.COS.value:
-            for i in range(size):
-                out[i] = math.cos(a[i])
-        elif op == Op.ERF.value:
-            for i in range(size):
-                out[i] = math.erf(a[i])
-        elif op == Op.TANH.value:
-            for i in range(size):
-                out[i] = _tanh(a[i])
-        elif op == Op.SIGMOID.value:
-            for i in range(size):
-                out[i] = ONE / (ONE + _exp(-a[i]))
-        elif op == Op.SILU.value:
-            for i in range(size):
-                out[i] = a[i] / (ONE + _exp(-a[i]))
-        elif op == Op.SILU_BACKWARD.value:
-            for i in range(size):
-                out[i] = a[i] * _silu_slope(b[i])
+def _maps(program: Int[np.ndarray, "instruction 5 4"], first: int, stop: int) -> None:
+    for start in range(0, program[first, 0, 3], CHUNK):
+        for index in range(first, stop):
+            _map(program[index], start)
+
+
+@inlined
+def _map(instruction: Int[np.ndarray, "5 4"], start: int) -> None:
+    op, size = instruction[0, 0], min(CHUNK, instruction[0, 3] - start)
+    out = floats_at(instruction[1, 0] + start * instruction[1, 3])
+    a = floats_at(instruction[2, 0] + start * instruction[2, 3])
+    b = floats_at(instruction[3, 0] + start * instruction[3, 3])
+    c = floats_at(instruction[4, 0] + start * instruction[4, 3])
+    if op == Op.ADD.value:
+        for i in range(size):
+            out[i] = a[i] + b[i]
+    elif op == Op.MUL.value:
+        for i in range(size):
+            out[i] = a[i] * b[i]
+    elif op == Op.DIV.value:
+        for i in range(size):
+            out[i] = a[i] / b[i]
+    elif op == Op.MUL_ADD.value:
+        for i in range(size):
+            out[i] = a[i] * b[i] + c[i]
+    elif op == Op.LERP.value:
+        for i in range(size):
+            out[i] = a[i] + c[i] * (b[i] - a[i])
+    elif op == Op.MAX.value:  # like PyTorch, MAX and MIN pass a NaN on
+        for i in range(size):
+            out[i] = a[i] if (a[i] > b[i]) | (a[i] != a[i]) else b[i]
+    elif op == Op.MIN.value:
+        for i in range(size):
+            out[i] = a[i] if (a[i] < b[i]) | (a[i] != a[i]) else b[i]
+    elif op == Op.GREATER.value:
+        for i in range(size):
+            out[i] = ONE if a[i] > b[i] else ZERO
+    elif op == Op.AT_LEAST.value:
+        for i in range(size):
+            out[i] = ONE if a[i] >= b[i] else ZERO
+    elif op == Op.EQUAL.value:
+        for i in range(size):
+            out[i] = ONE if a[i] == b[i] else ZERO
+    elif op == Op.WHERE.value:
+        for i in range(size):
+            yes, no = b[i], c[i]
+            out[i] = yes if a[i] != ZERO else no
+    elif op == Op.ABS.value:
+        for i in range(size):
+            out[i] = abs(a[i])
+    elif op == Op.SQRT.value:
+        for i in range(size):
+            out[i] = math.sqrt(a[i])
+    elif op == Op.EXP.value:
+        for i in range(size):
+            out[i] = _exp(a[i])
+    elif op == Op.LOG.value:
+        for i in range(size):
+            out[i] = math.log(a[i])
+    elif op == Op.SIN.value:
+        for i in range(size):
+            out[i] = math.sin(a[i])
+    elif op == Op.COS.value:
+        for i in range(size):
+            out[i] = math.cos(a[i])
+    elif op == Op.ERF.value:
+        for i in range(size):
+            out[i] = math.erf(a[i])
+    elif op == Op.TANH.value:
+        for i in range(size):
+            out[i] = _tanh(a[i])
+    elif op == Op.SIGMOID.value:
+        for i in range(size):
+            out[i] = ONE / (ONE + _exp(-a[i]))
+    elif op == Op.SILU.value:
+        for i in range(size):
+            out[i] = a[i] / (ONE + _exp(-a[i]))
+    elif op == Op.SILU_BACKWARD.value:
+        for i in range(size):
+            out[i] = a[i] * _silu_slope(b[i])

@@ -1,26 +1,17 @@
-"""A program under construction: instructions over strided views, and giving them memory."""
+"""A program under construction: instructions over strided views."""
 
 import math
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from itertools import groupby
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Int
 from torch import Tensor
 
-from modelgrad.compute.replay import kernels
 from modelgrad.compute.replay.kernels import CHUNK, Op
 from modelgrad.compute.replay.simd import LANES
-from modelgrad.compute.runtime import spare_threads
-
-# Multiplications that make up for starting a thread.
-WORK_PER_THREAD = 2**27
 
 Sizes = tuple[int, ...]
 
@@ -155,72 +146,6 @@ class Program:
                     kept.append(instruction)
                     break
         return kept[::-1]
-
-    def link(self) -> Callable[[], None]:
-        """Give the scratch buffers memory, and return the function that runs the program."""
-        self.instructions = self.needed()
-        _allocate(self.instructions)
-        calls: list[Callable[[], None]] = []
-        for native, group in groupby(self.instructions, lambda each: isinstance(each.op, Op)):
-            if native:
-                calls.append(_runner(_encode(list(group))))
-            else:
-                calls.extend(each.op() for each in group if callable(each.op))
-
-        # The calls hold bare addresses, so the program that owns the memory must live as long.
-        def run(_owner: Program = self) -> None:
-            for call in calls:
-                call()
-
-        return run
-
-
-def _runner(code: Int[np.ndarray, "instruction 5 4"]) -> Callable[[], None]:
-    products = code[code[:, 0, 0] == Op.MATMUL]
-    work = products[:, 0, 1:].prod(1) * products[:, 4, 3]
-    assistants = min(spare_threads(), work[work >= kernels.WORTH_SHARING].sum() // WORK_PER_THREAD)
-    if not assistants:
-        return partial(kernels.run, code, np.zeros((0, 2), np.int64))
-
-    def run() -> None:
-        board = np.zeros((len(code) + 1, 2), np.int64)
-        try:
-            for _ in range(assistants):
-                threading.Thread(target=kernels.assist, args=(code, board), daemon=True).start()
-            kernels.run(code, board)
-        finally:
-            board[-1] = -1
-
-    return run
-
-
-def _allocate(instructions: Sequence[Instruction]) -> None:
-    """Hand memory on as soon as a buffer is done with, so that the program stays in the cache."""
-    used = [[view.buffer for view in (*each.outputs, *each.inputs)] for each in instructions]
-    last_use = {b: index for index, buffers in enumerate(used) for b in buffers if b.memory is None}
-    free: dict[int, list[Tensor | None]] = defaultdict(list)
-    for index, buffers in enumerate(used):
-        for buffer in buffers:
-            if buffer.memory is None:
-                spare = free[buffer.size]
-                buffer.memory = spare.pop() if spare else torch.empty(buffer.size).float()
-        for buffer in buffers:
-            if last_use.get(buffer) == index:
-                del last_use[buffer]
-                free[buffer.size].append(buffer.memory)
-
-
-def _encode(instructions: Sequence[Instruction]) -> Int[np.ndarray, "instruction 5 4"]:
-    numbers: list[int] = []
-    for op, outputs, inputs, _ in instructions:
-        numbers += (int(op), *outputs[0].shape)  # type: ignore[arg-type]
-        for buffer, offset, _, (batch, row, column) in (*outputs, *inputs):
-            assert buffer.memory is not None
-            numbers += (buffer.memory.data_ptr() + 4 * offset, 4 * batch, 4 * row, 4 * column)
-        numbers += (0, 0, 0, 0) * (3 - len(inputs))
-        if op is Op.MATMUL:
-            numbers[-1] = inputs[0].shape[2]
-    return np.array(numbers, np.int64).reshape(-1, 5, 4)
 
 
 _remembered = lru_cache(maxsize=4096)

@@ -6,8 +6,11 @@ from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 
+_FEATURES = binding.get_host_cpu_features()
 # Floats in one vector register, and how many vectors a tile's row spans without spilling.
-LANES, SPAN = (16, 4) if binding.get_host_cpu_features().get("avx512f") else (8, 2)
+LANES, SPAN = (16, 4) if _FEATURES.get("avx512f") else (8, 2)
+# Whether two bfloat16 products take the time of one in float32. Only AMD's cores are that quick.
+HAS_PAIRS = bool(_FEATURES.get("avx512bf16") and _FEATURES.get("sse4a"))
 
 # Callers leave out the first argument, which Numba supplies.
 intrinsic: Any = extending.intrinsic
@@ -36,11 +39,36 @@ def fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
-def matrix_tile(rows: int, vectors: int) -> Any:
+@intrinsic
+def transpose_tile(_: Any, out: Any, out_stride: Any, source: Any, stride: Any) -> Any:
+    """Write the transpose of a square of LANES floats a side. The rows' strides are in bytes."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        def row_at(address: Any, stride: Any, row: int) -> Any:
+            start = builder.add(address, builder.mul(stride, _LONG(row)))
+            return builder.inttoptr(start, _VECTOR.as_pointer())
+
+        rows = [
+            builder.load(row_at(arguments[2], arguments[3], row), align=4) for row in range(LANES)
+        ]
+        riffle = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+        halves = [ir.VectorType(_INT, LANES)(each) for each in (riffle[:LANES], riffle[LANES:])]
+        # Each riffle rotates the bits of a number's place by one, until row and column are swapped.
+        for _round in range(LANES.bit_length() - 1):
+            pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
+            rows = [builder.shuffle_vector(*pair, half) for pair in pairs for half in halves]
+        for row, vector in enumerate(rows):
+            builder.store(vector, row_at(arguments[0], arguments[1], row), align=4)
+
+    return types.void(*[types.int64] * 4), generate
+
+
+def matrix_tile(rows: int, vectors: int, paired: bool = False) -> Any:
     """A function that computes one tile of out = bias + a @ b, with the sums held in registers.
 
     Each matrix is (address, row stride, column stride) in bytes, and only `a` may have gaps between
     its columns. `extent` is (rows, inner size, columns) left from the tile's corner.
+    If `paired`, each place of `a` and `b` holds two bfloat16 that are neighbours on the inner axis.
     """
 
     def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
@@ -72,6 +100,12 @@ def matrix_tile(rows: int, vectors: int) -> Any:
             name = f"llvm.masked.load.v{LANES}f32.p0"
             return call(name, _VECTOR, vector_at(*where), _INT(4), mask, _VECTOR(None))
 
+        def multiply_add(left: Any, right: Any, total: Any) -> Any:
+            if not paired:
+                return call(f"llvm.fmuladd.v{LANES}f32", _VECTOR, left, right, total)
+            pairs = (builder.bitcast(each, lanes.type) for each in (left, right))
+            return call("llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, total, *pairs)
+
         # Rows past the bottom edge repeat the last one, which is cheaper than branching.
         last = builder.sub(extent[0], _LONG(1))
         row_indices = [call("llvm.smin.i64", _LONG, _LONG(row), last) for row in range(rows)]
@@ -85,8 +119,7 @@ def matrix_tile(rows: int, vectors: int) -> Any:
                 scalar = builder.bitcast(element(a, row, inner.index), _FLOAT.as_pointer())
                 left = spread(builder.load(scalar))
                 for value, total in zip(right, totals, strict=True):
-                    name = f"llvm.fmuladd.v{LANES}f32"
-                    builder.store(call(name, _VECTOR, left, value, builder.load(total)), total)
+                    builder.store(multiply_add(left, value, builder.load(total)), total)
         for row, totals in zip(row_indices, sums, strict=True):
             for each, total in enumerate(totals):
                 name, target = f"llvm.masked.store.v{LANES}f32.p0", vector_at(out, row, each)

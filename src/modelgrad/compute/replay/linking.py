@@ -1,0 +1,95 @@
+"""From a recorded program to a function that runs it on the CPU."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from modelgrad.compute.replay import kernels
+from modelgrad.compute.replay.kernels import Op
+from modelgrad.compute.replay.program import Program
+from modelgrad.compute.replay.rewriting import Step, fused, paired
+from modelgrad.compute.replay.simd import HAS_PAIRS
+from modelgrad.compute.runtime import spare_threads
+
+# Multiplications that make up for starting a thread.
+WORK_PER_THREAD = 2**27
+
+
+def link(program: Program, rough: bool = False) -> Callable[[], None]:
+    """If `rough`, the factors of large products may be rounded to bfloat16."""
+    needed = program.needed()
+    steps = fused(paired(needed) if rough and HAS_PAIRS else needed, program.constant(1.0))
+    _allocate(steps)
+    calls: list[Callable[[], None]] = []
+    for native, group in groupby(steps, lambda step: isinstance(step[0].op, Op)):
+        if native:
+            calls.append(_runner(_encode(group)))
+        else:
+            calls.extend(each.op() for (each,) in group if callable(each.op))
+
+    # The calls hold bare addresses, so the steps that own the memory must live as long.
+    def run(_owners: Sequence[Step] = steps) -> None:
+        for call in calls:
+            call()
+
+    return run
+
+
+def _runner(code: Int[np.ndarray, "instruction 5 4"]) -> Callable[[], None]:
+    products = code[np.isin(code[:, 0, 0], (Op.MATMUL, Op.PAIRED_MATMUL))]
+    work = products[:, 0, 1:].prod(1) * products[:, 4, 3]
+    assistants = min(spare_threads(), work[work >= kernels.WORTH_SHARING].sum() // WORK_PER_THREAD)
+    if not assistants:
+        return partial(kernels.run, code, np.zeros((0, 2), np.int64))
+
+    def run() -> None:
+        board = np.zeros((len(code) + 1, 2), np.int64)
+        try:
+            for _ in range(assistants):
+                threading.Thread(target=kernels.assist, args=(code, board), daemon=True).start()
+            kernels.run(code, board)
+        finally:
+            board[-1] = -1
+
+    return run
+
+
+def _allocate(steps: Sequence[Step]) -> None:
+    """Hand memory on as soon as a buffer is done with, so that the program stays in the cache."""
+    used = [[v.buffer for each in step for v in (*each.outputs, *each.inputs)] for step in steps]
+    last_use = {b: index for index, buffers in enumerate(used) for b in buffers if b.memory is None}
+    free: dict[int, list[Tensor | None]] = defaultdict(list)
+    for index, buffers in enumerate(used):
+        for buffer in buffers:
+            if buffer.memory is None:
+                spare = free[buffer.size]
+                buffer.memory = (
+                    spare.pop() if spare else torch.empty(buffer.size, dtype=torch.float32)
+                )
+        for buffer in buffers:
+            if last_use.get(buffer) == index:
+                del last_use[buffer]
+                free[buffer.size].append(buffer.memory)
+
+
+def _encode(steps: Iterable[Step]) -> Int[np.ndarray, "instruction 5 4"]:
+    numbers: list[int] = []
+    for step in steps:
+        if len(step) > 1:
+            numbers += (Op.FUSED, len(step), *[0] * 18)
+        for op, outputs, inputs, _ in step:
+            numbers += (int(op), *outputs[0].shape)  # type: ignore[arg-type]
+            for buffer, offset, _, (batch, row, column) in (*outputs, *inputs):
+                assert buffer.memory is not None
+                numbers += (buffer.memory.data_ptr() + 4 * offset, 4 * batch, 4 * row, 4 * column)
+            numbers += (0, 0, 0, 0) * (3 - len(inputs))
+            if op is Op.MATMUL or op is Op.PAIRED_MATMUL:
+                numbers[-1] = inputs[0].shape[2]
+    return np.array(numbers, np.int64).reshape(-1, 5, 4)
