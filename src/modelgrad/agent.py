@@ -63,8 +63,9 @@ class Agent(ControlResult):
             settings = ControlSettings.of(self.settings)
             rig = rig_world(self.model.ensemble, settings, Random(settings.seed), rivals=False)
             return RigPlanner(rig, self.policy)
-        ensemble, discount = self.model.ensemble, self.settings.get("discount")
-        objective = task_return(ensemble, self.critic is not None, discount)
+        ensemble = self.model.ensemble
+        discount = self.critic.discount if self.critic else self.settings.get("discount")
+        objective = task_return(ensemble, self.critic is not None)
         world = World(ensemble, ensemble.replay(), objective)
         return Planner(world, self.policy, self.critic, self.settings["horizon"], discount)
 

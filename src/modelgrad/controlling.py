@@ -8,7 +8,14 @@ import numpy as np
 from modelgrad.agent import Agent
 from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.controllers.critic import Critic
-from modelgrad.controllers.methods import new_critic, new_learner, new_policy, resolved, task_return
+from modelgrad.controllers.methods import (
+    new_critic,
+    new_learner,
+    new_policy,
+    policy_width,
+    resolved,
+    task_return,
+)
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.reward import Reward
@@ -37,7 +44,7 @@ def control(model: Model, **options: Any) -> Agent:
     if trust.verdict == "unusable":
         raise InputError(f"This model is unusable. {trust.reasons[0]} {trust.experiment}")
     check_settings(model.signals, settings)
-    width = settings.width or model.architecture.width
+    width = policy_width(model.signals, settings)
     random = Random(settings.seed, choose_device(settings.device, width))
     imagined, critic = model.ensemble.snapshot(random.device), None
     metrics: Metrics = []
@@ -60,7 +67,7 @@ def _learn_network(
     model: Ensemble, settings: ControlSettings, width: int, random: Random, metrics: Metrics
 ) -> tuple[Policy, Critic | None]:
     if settings.reward is None:
-        objective = task_return(model, settings.critic, settings.discount)
+        objective = task_return(model, settings.critic)
     elif settings.method == "mpc":
         raise InputError("method 'mpc' plans for the learned reward only. Use 'gradient'.")
     else:

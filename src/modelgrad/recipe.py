@@ -24,7 +24,7 @@ class RoundsRecipe(NamedTuple):
     effort: float = 0.5  # updates grow with a round's length to this power
     first_check: float = 150.0  # steps before the kind of model is first questioned
     check_growth: float = 1.6  # the data grows by this factor until it is questioned again
-    mature: int = 2000  # steps after the units last changed, the policy's rate falls
+    mature: int = 4000  # steps after the objective last changed, the policy's rate falls
     decay: float = 0.75  # with the steps to this power,
     averaging: float = 0.3  # and the agent's weights go only this share of the way to each round's
     offline: int = 6  # the first round's updates are this many times more with earlier data
@@ -38,6 +38,9 @@ class ExploringRecipe(NamedTuple):
 
     hold: tuple[float, float] = (1.0, 40.0)  # steps for which a random action is held
     boldness: float = 1.6  # real noise over the policy's own, since small jitter averages out
+    calming: float = 0.85  # its factor after a round in which an episode failed,
+    calmest: float = 0.5  # down to this share of it
+    stall: int = 800  # steps in which no state mattered to the reward, before curiosity is tried
     gentle: float = 0.2  # the share of it that is left with earlier data
     persistence: float = 0.8  # how much of that noise carries over a step
 
@@ -78,14 +81,21 @@ class CautionRecipe(NamedTuple):
 class ModelRecipe(NamedTuple):
     """An environment's ensemble, and fitting by Adam."""
 
-    width: int = 64  # hidden units for every `quantities` states and actions
-    quantities: int = 12
+    width: int = 64  # hidden units at first, and twice as many past each of these `quantities`
+    quantities: tuple[int, ...] = (32, 128)  # of states and actions
+    # From these steps on, with this held-out error, the model gains a layer, and then doubles.
+    growth: tuple[tuple[int, float], ...] = ((1500, 0.005), (5000, 0.015))
+    overfit: float = 2.5  # unless that error is this many times the one in training
+    widest: int = 256
+    refit: int = 4000  # updates for a model that has grown
     history: int = 4  # rows that the observer of an `rnn` looks back
     latent: int = 8  # its hidden numbers
     horizon: int = 6  # the steps of free run that it is trained on
     # Of `fit`: the first, and one more for two steps, up to the second.
     updates: tuple[int, ...] = (3000, 20_000)
     batch: int = 32  # rows for each member
+    deep_batch: int = 64  # once the model has gained a layer,
+    deep_effort: float = 0.6  # and then a round has this share of the updates
     rate: float = 0.01  # at the smallest width; a wider network takes it in proportion more gently
     weight_decay: float = 0.01
     recent: float = 0.25  # the share of a batch from the newest steps, where the policy now goes
@@ -97,6 +107,8 @@ class ModelRecipe(NamedTuple):
     ripple: float = 0.02  # a one-hot state's chance below this is no possibility
     rare_rewards: float = 0.02  # the share at either end that the reward's unit leaves out,
     flat_rewards: float = 0.02  # unless that leaves less than this share of it
+    jump: float = 5.0  # last rewards this many deviations out are learned apart from the others
+    last_weight: float = 5.0  # of their squared error, beside the end's cross-entropy
     reward_headroom: float = 0.25  # predicted rewards pass those seen by this share at most
     # The reward reads the change of state faintly, to use it only at need.
     change_weight: float = 0.3
@@ -115,12 +127,24 @@ class ModelRecipe(NamedTuple):
 
 
 class PolicyRecipe(NamedTuple):
-    """The model gradient in an environment. A pair is for a small task and for a large one."""
+    """The model gradient in an environment. A pair is for a small task, and for a large one: that
+    has more than `quantities` states and actions, or a model that had to grow."""
 
-    discount: tuple[float, ...] = (0.98, 0.995)
+    quantities: int = 12
+    discounts: tuple[float, ...] = (0.98, 0.99, 0.995)  # the last whose horizon is under
+    view: tuple[float, float] = (0.21, 0.1)  # these shares of the longest episode, and of the data
+    cut_short: float = 4.0  # an episode that the task ended counts as this many times as long
     learning_rate: tuple[float, ...] = (3e-3, 2e-3)
     horizon: tuple[int, ...] = (16, 8)  # a large task's model holds for fewer steps
+    rows: tuple[int, ...] = (32, 64)  # in a batch
     entropy: float = 0.022  # the weight of the head's entropy, in typical rewards
+    wanted_spread: float = 0.4  # on a large task it is tuned toward this spread of the policy,
+    temper: float = 0.3  # each round by their ratio to this power,
+    boldest: float = 7.0  # up to this many times itself, and down by the square of the rate's fall
+    relayed: float = 0.6  # the share of rollouts that go on from where the last update's ended,
+    relay_error: float = 0.025  # while the model's median error is less than this
+    promising: float = 0.25  # the share that start ahead of the best real rewards,
+    foresight: float = 0.95  # as this discount finds them
     longest_episode: int = 200  # imagined without a critic
     # Rollouts that start where an episode did: with a critic, without.
     from_starts: tuple[float, ...] = (0.1, 0.5)
@@ -132,14 +156,13 @@ class PolicyRecipe(NamedTuple):
     saturation: float = 1.75  # a mean beyond this pays a steep price, since tanh hides its gradient
     # Of a discrete action's gradient is the score function: noisy, but right.
     score_share: float = 0.2
-    trace: float = 0.95  # lambda of the lambda-return
+    trace: tuple[float, ...] = (0.95, 0.85)  # lambda of the lambda-return
     loss_scale: float = 0.125  # brings a usual gradient under the norm at which Adam clips
     tests: int = 4  # batches on which the old and the new policy are compared after a round
     setback: float = 0.25  # the round is undone if it lost more than this many typical rewards
     critic_rate: float = 5.0  # as a multiple of the policy's
     polyak: float = 0.1  # how far the critic's slow copy follows in each update
     value_unit: float = 0.3  # a typical value, over that of a typical reward earned for ever
-    rows: int = 32  # in a batch; a large task takes half its default width
     updates: Mapping[str, int] = _by_method(gradient=1500, mpc=1000, cem=100, reinforce=1000)
     # Without the model's gradient, only a small network can be searched in reasonable time.
     small_layer: Mapping[str, int] = _by_method(cem=8, reinforce=32)
@@ -148,12 +171,20 @@ class PolicyRecipe(NamedTuple):
 class ShapingRecipe(NamedTuple):
     """Changes to the user's objective."""
 
-    # The added chance of an end, at one deviation from the middle of the data.
-    hazard: float = 0.006
-    rare: float = 3.0  # rewards this many deviations up are a goal,
-    flat: float = 0.3  # if all others lie within this of each other
-    pull: float = 0.5  # the strength of the pull to a goal
-    goal_variance: float = 0.1  # assumed of a goal that was seen only once
+    familiar: float = 0.96  # the share of the data's states that bear no hazard
+    hazard: float = 0.003  # the chance of an end at twice their squared distance from the mean,
+    hazard_per_error: float = (
+        0.15  # and this for the share of a step's change that the model misses
+    )
+    least_variance: float = 0.001  # of the states in any direction
+
+
+class GoalRecipe(NamedTuple):
+    """Where an environment follows the goal convention. Shares are of the replayed steps."""
+
+    later: float = 0.4  # get a goal that was achieved later in their episode,
+    wait: float = 10.0  # after about so many steps
+    other: float = 0.45  # get another episode's goal
 
 
 class SearchRecipe(NamedTuple):
@@ -205,17 +236,21 @@ class LogRecipe(NamedTuple):
     stages: tuple[float, ...] = (0.15, 0.45, 0.55, 0.6, 0.85)
     steps: int = 15  # of Levenberg-Marquardt, for a candidate
     long_steps: int = 40  # the same for one-step errors, whose valleys are flatter
+    longest_steps: int = 200  # and for the best hidden layer of each order
     least_charge: float = 0.001  # what a weight must gain for each row, in twice the log-likelihood
     plausible: float = 3.0  # a longer dead time is preferred if it loses less than this of the same
     load_memory: float = 1000.0  # rows in which an unmeasured load fades
     residual_lags: int = 20
     above_noise: float = 2.0  # free runs are fitted too if they miss by this times the noise,
-    free_run_share: float = 0.6  # and win if they leave less than this share of the square error
+    # They win with less than this share of the square error: without a load, and with.
+    free_run_shares: tuple[float, ...] = (3.0, 0.6)
     unexplained: float = 0.05  # under feedback it is biased by about what it leaves unexplained
     negligible: float = 0.001  # no other structure is sought for a fit that leaves less
     doubt: float = 1.5  # how far the rivals stray from the fit, in standard errors
     stalled: float = 0.001  # they end when two in a row gain less than this share
     outlier: float = 3.0  # an error beyond this many typical ones counts in proportion
+    least_variance: float = 0.002  # of the usual one-step errors, as a share of all of them
+    bend_evidence: float = 20.0  # what a hidden layer must gain, beyond the charge for its weights
     penalty: float = 6.0  # the first on the hidden layer's squared weights, over the rows
     gain: float = 0.03  # what a larger cell must gain
     affine_credit: float = 0.1  # what inputs that act linearly may lose
@@ -318,6 +353,7 @@ class Recipe(NamedTuple):
     model: ModelRecipe = ModelRecipe()
     policy: PolicyRecipe = PolicyRecipe()
     shaping: ShapingRecipe = ShapingRecipe()
+    goal: GoalRecipe = GoalRecipe()
     search: SearchRecipe = SearchRecipe()
     table: TableRecipe = TableRecipe()
     log: LogRecipe = LogRecipe()

@@ -120,7 +120,7 @@ class ControllerSettings(LearningSettings):
     baseline: bool = setting(True, "REINFORCE with reward-to-go and a baseline, or plain.")
     discount: float | None = setting(
         None,
-        "What a reward one step later is worth. By default 0.98, or 0.995 for a large task.",
+        "What a reward one step later is worth. By default 0.98 to 0.995, by the episodes' length.",
         between=(0.01, 0.9999),
         methods=BY_GRADIENT,
     )
@@ -132,7 +132,7 @@ class ControllerSettings(LearningSettings):
     )
     entropy: float | None = setting(
         None,
-        "The weight of the policy's entropy. By default 0.022.",
+        "The first weight of the policy's entropy. By default 0.022.",
         between=(0.0, 10),
         methods=BY_GRADIENT,
     )

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,6 +21,8 @@ SHORTEST_HOLD = 10
 FEWEST_SETTLINGS = 4
 # A correlation of the errors counts if it passes these standard errors, and this size.
 SIGNIFICANT, SIZEABLE = 4.5, 0.1
+# The share of an unstable rig's runs that may be left out.
+RUNAWAYS = 0.1
 MOST_NAMED = 4
 
 
@@ -50,8 +52,10 @@ class Trust(Verdict):
 
 def judge(model: Ensemble, signs: Mapping[str, int] | None) -> Trust:
     runs, is_log = free_runs(model), model.signals.interface is None
+    runs = _without_runaways(runs) if model.architecture.runaway else runs
     holds, tried = _holding(model, runs)
-    needed = min(max(SHORTEST_HOLD, is_log * model.settling // 2), tried)
+    wanted = model.architecture.runaway // 2 or is_log * model.settling // 2
+    needed = min(max(SHORTEST_HOLD, wanted), tried)
     holding = f"On held-out data, predictions hold for {holds} of the {tried} steps tried."
     doubts, facts = [], [holding]
     # Any free run of an unstable rig soon diverges, so a few steps may show it too.
@@ -73,6 +77,14 @@ def judge(model: Ensemble, signs: Mapping[str, int] | None) -> Trust:
     experiment = _experiment(model, covered) if flaws else ""
     reasons = (*flaws, *doubts, *facts)
     return Trust(verdict, reasons, holds, tried, needed, responses, covered, experiment=experiment)
+
+
+def _without_runaways(runs: FreeRuns) -> FreeRuns:
+    """Where an unstable rig got away from its controller, no model can follow it."""
+    misses = np.where(runs.counted, abs(runs.predicted - runs.real).max(2), 0)
+    return replace(
+        runs, counted=runs.counted & (misses <= np.quantile(misses, 1 - RUNAWAYS, 1, keepdims=True))
+    )
 
 
 def _beats_holding(runs: FreeRuns, steps: int) -> bool:
@@ -115,6 +127,8 @@ def _doubts(model: Ensemble, responses: StepResponses) -> Iterator[str]:
     for gain in responses.against_signs[:MOST_NAMED]:
         yield f"The gain {gain.name} could not be given its stated sign: the log says otherwise."
     uncertain = [g for g in responses.gains if g.uncertain and g.source in signals.actions]
+    # An unstable rig has no steady gains.
+    uncertain = [] if model.architecture.runaway else uncertain
     uncertain.sort(key=lambda gain: abs(gain.value) / gain.margin)
     for gain in uncertain[:MOST_NAMED]:
         advice = f" If you know its sign, state it: signs={{{gain.name!r}: 1}} or -1."
@@ -133,7 +147,8 @@ def _doubts(model: Ensemble, responses: StepResponses) -> Iterator[str]:
     for name, unit in zip(signals.states, model.scaling.states.unit, strict=True):
         if not unit:
             yield f"{name} never moves, so the model takes it for a constant."
-    if steps < FEWEST_SETTLINGS * model.settling and any(g.settles for g in responses.gains):
+    settles = any(g.settles for g in responses.gains) and not model.architecture.runaway
+    if settles and steps < FEWEST_SETTLINGS * model.settling:
         yield (
             f"The log has {steps:,} steps and the rig takes about {model.settling:,} to settle, so "
             "its steady gains are extrapolated. A longer log would pin them down."

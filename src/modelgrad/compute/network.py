@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import torch
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
@@ -67,6 +68,26 @@ class Network(nn.Module):
         if interleaved:
             outputs = outputs.unflatten(1, (len(inputs), -1)).transpose(0, 1)
         return outputs.reshape(*inputs.shape[:-1], -1)
+
+    @torch.no_grad()
+    def convert_inputs(self, gain: ArrayLike, shift: ArrayLike) -> None:
+        """Take the first inputs as x, where it took gain * x + shift. Only `reach` notices."""
+        gains, shifts = (self.weights[0].new_tensor(each) for each in (gain, shift))
+        readers = [(self.weights[0], self.biases[0])]
+        readers += [(self.gate[1], self.gate[0])] if self.gate else []
+        readers += [] if self.linear is None else [(self.linear, self.biases[-1])]
+        for weight, bias in readers:
+            bias += shifts[None] @ weight[:, : len(gains)]
+            weight[:, : len(gains)] *= gains[:, None]
+
+    @torch.no_grad()
+    def convert_outputs(self, gain: ArrayLike, shift: ArrayLike) -> None:
+        """Give the first outputs as gain * y + shift, where it gave y."""
+        gains, shifts = (self.weights[0].new_tensor(each) for each in (gain, shift))
+        for part in (self.weights[-1], self.biases[-1], self.linear):
+            if part is not None:
+                part[..., : len(gains)] *= gains
+        self.biases[-1][..., : len(gains)] += shifts
 
 
 @contextmanager

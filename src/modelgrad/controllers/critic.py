@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from modelgrad.compute.network import Network
 from modelgrad.compute.optimizer import Adam
+from modelgrad.data.scaling import Conversion
 from modelgrad.models.outcomes import PerStep
 from modelgrad.recipe import RECIPE
 
@@ -24,14 +25,33 @@ class Critic(nn.Module):
         self, generator: torch.Generator, inputs: int, width: int, discount: float
     ) -> None:
         super().__init__()
-        self.shape: dict[str, Any] = {"inputs": inputs, "width": width, "discount": discount}
-        self.discount, self.unit = discount, RECIPE.policy.value_unit / (1 - discount)
+        self.shape: dict[str, Any] = {
+            "inputs": inputs,
+            "width": width,
+            "discount": discount,
+        }
         sizes = [inputs, width, width, 1]
         self.network = Network(
             sizes, generator, linear_path=False, reach=RECIPE.policy.reach, scale=0.6
         )
         self.slow = copy.deepcopy(self.network).requires_grad_(False)
         self.register_buffer("extremes", torch.zeros(2))
+
+    @property
+    def discount(self) -> float:
+        return self.shape["discount"]
+
+    @property
+    def unit(self) -> float:
+        return RECIPE.policy.value_unit / (1 - self.discount)
+
+    @torch.no_grad()
+    def convert(self, states: Conversion, rewards: Conversion) -> None:
+        """Follow a change of units: the states' from new to old, the rewards' from old to new."""
+        for network in (self.network, self.slow):
+            network.convert_inputs(*states)
+            network.convert_outputs(rewards.gain, rewards.shift / RECIPE.policy.value_unit)
+        self.extremes.mul_(rewards.gain.item()).add_(rewards.shift.item())
 
     def forward(self, carries: Float[Tensor, "time row carry"]) -> PerStep:
         values = self.slow(carries) * self.unit

@@ -15,6 +15,7 @@ from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.policy import Policy
+from modelgrad.controllers.relay import Relay
 from modelgrad.controllers.returns import (
     lambda_returns,
     payments,
@@ -36,6 +37,7 @@ class Hyperparameters(NamedTuple):
     entropy: float | None = None
     # For the plain sum. A critic has its own.
     discount: float | None = None
+    trace: float = RECIPE.policy.trace[0]
 
 
 class Gradient:
@@ -54,13 +56,21 @@ class Gradient:
         self.policy, self.critic = policy.to(random.device), critic and critic.to(random.device)
         self._optimizer = Adam(policy.parameters())
         self._critic_optimizer = Adam(critic.network.parameters()) if critic else None
+        self.entropy = torch.tensor(hyper.entropy or 0.0, device=random.device)
+        members = world.model.architecture.members
+        self._rows = math.ceil(hyper.rows / members) * members
+        self.relay = Relay(world, policy, self._rows)
         self._updates: dict[tuple, Captured] = {}
         # The share of the returns' variance that the critic missed at the end of the last round.
         self.critic_error: float | None = None
 
     def learn(self, updates: int, show: Callable[..., None] | None = None) -> None:
         """One round with a falling rate. If it made the policy worse, it is undone."""
-        update = self._updates.setdefault(self.world.form, Captured(self._ascend, rough=True))
+        update = self._updates.setdefault(
+            (self.world.form, self.critic and self.critic.discount),
+            Captured(self._ascend, rough=True),
+        )
+        self.relay.drop()
         before, done = self._optimizer.weights.clone(), 0
         batches = self._batches(updates + RECIPE.policy.tests)
         rates = schedule(self.hyper.rate, updates, self.random.device)
@@ -82,21 +92,26 @@ class Gradient:
         self.critic_error = critic_error if self.critic and math.isfinite(critic_error) else None
 
     def _batches(self, count: int) -> Iterator[tuple[Tensor, ...]]:
-        horizon, members = self.hyper.horizon, self.world.model.architecture.members
-        rows = math.ceil(self.hyper.rows / members) * members
+        horizon, rows = self.hyper.horizon, self._rows
         for scenario in self.world.scenarios(
             count, rows, horizon, self.policy.history, self.random
         ):
-            yield *scenario, self.random.normal(horizon, rows, self.policy.head.size)
+            noise = self.random.normal(horizon + 1, rows, self.policy.head.size)
+            yield *scenario, noise
 
     def _undo_if_worse(
         self, update: Captured, tests: list[tuple[Tensor, ...]], before: Float[Tensor, " weight"]
     ) -> None:
         """An update at the rate 0 only measures."""
+
+        def measured(batch: tuple[Tensor, ...]) -> float:
+            self.relay.drop()
+            return update(*batch, after.new_zeros(()))[0][0].item()
+
         after, returns = self._optimizer.weights.clone(), []
         for weights in (before, after):
             self._optimizer.weights.copy_(weights)
-            returns.append([update(*each, after.new_zeros(()))[0][0].item() for each in tests])
+            returns.append(list(map(measured, tests)))
         gains = np.diff(np.nan_to_num(returns, nan=-1e30), axis=0)
         if gains.mean() < -max(RECIPE.policy.setback, gains.std()):
             self._optimizer.restore(before)
@@ -105,13 +120,15 @@ class Gradient:
         self,
         past: Float[Tensor, "history row column"],
         exogenous: Float[Tensor, "time row exogenous"],
-        noise: Float[Tensor, "time row action"],
+        noise: Float[Tensor, "time+1 row action"],
         rate: Float[Tensor, ""],
     ) -> tuple[Float[Tensor, "3"], PerStep]:
         """One update. Gives the mean return and reward with the critic's error, and each reward."""
         world, critic, scenario = self.world, self.critic, Scenario(past, exogenous)
+        start, draws, noise = world.start(self.policy, scenario), noise[-1, :, :1], noise[:-1]
+        start = self.relay.start(start, draws) if critic else start
         rollout = imagine(
-            world, self.policy, scenario, None if self.hyper.entropy is None else noise
+            world, self.policy, scenario, None if self.hyper.entropy is None else noise, start=start
         )
         rewards, continues = world.objective(rollout, scenario)
         reached = survival(continues.detach())
@@ -127,7 +144,7 @@ class Gradient:
         paid = torch.lerp(world.objective.forfeit, rewards, reached)
         values, carries = critic(rollout.carries[1:]), rollout.carries[:-1].detach()
         earned, discounts = world.objective.discounted(rewards, continues, critic.discount)
-        returns = lambda_returns(earned, discounts, values, RECIPE.policy.trace)
+        returns = lambda_returns(earned, discounts, values, self.hyper.trace)
         objective = self._explored(
             returns[0], lambda: returns - critic(carries), rollout, noise, reached
         )
@@ -139,6 +156,7 @@ class Gradient:
             reached,
             RECIPE.policy.critic_rate * rate,
         )
+        self.relay.keep(rollout, reached[-1] * continues[-1])
         return torch.stack([returns[0].mean(), paid.mean(), error]), rewards
 
     def _explored(
@@ -159,7 +177,7 @@ class Gradient:
             share = 1.0 if self.world.model.signals.one_hot("states") else RECIPE.policy.score_share
             objective = (1 - share) * objective + share * scored
         entropy = (reached * head.entropy(rollout.outputs)).sum(0).mean()
-        return objective + self.hyper.entropy * entropy
+        return objective + self.entropy * entropy
 
 
 def _advantages(rewards: PerStep) -> PerStep:

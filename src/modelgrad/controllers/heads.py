@@ -56,6 +56,10 @@ class BoxHead(nn.Module):
         )
         return (log_spread - flattened).sum(-1, True)
 
+    def spread(self, outputs: Outputs) -> float:
+        """The typical deviation of a draw."""
+        return self._gaussian(outputs)[1].mean().exp().item()
+
     def _gaussian(self, outputs: Outputs) -> tuple[Action, Action]:
         mean, spread = outputs.split(self.size, -1)
         return mean, self._least + self._range * (spread + self._shift).sigmoid()
@@ -90,6 +94,11 @@ class ChoiceHead(nn.Module):
         It weighs more than a Gaussian's, since a sure choice passes on no gradient at all.
         """
         return 4 * self._chances(outputs).log().mean(-1, True)
+
+    def spread(self, outputs: Outputs) -> float:
+        """The typical deviation of a one-hot draw."""
+        chances = self._chances(outputs)
+        return ((chances * (1 - chances)).sum(-1).mean() / self.count).sqrt().item()
 
     def _chances(self, outputs: Outputs) -> Action:
         return self.choices.normalize(outputs.clamp(-30, 30).exp())

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.cem import ImaginedCem
 from modelgrad.controllers.critic import Critic
@@ -12,12 +14,14 @@ from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy, Policy
 from modelgrad.controllers.reinforce import ImaginedReinforce
 from modelgrad.controllers.reward import Reward
-from modelgrad.controllers.shaping import GoalPull, Hazard
+from modelgrad.controllers.shaping import Hazard
 from modelgrad.controllers.world import World
+from modelgrad.data.goals import Relabelled
+from modelgrad.data.replay import Replay
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.selection import default_width
+from modelgrad.models.selection import default_width, quantities
 from modelgrad.recipe import RECIPE
 from modelgrad.settings import BY_GRADIENT, MethodSettings
 
@@ -37,32 +41,56 @@ def new_policy(
     return NetworkPolicy(signals, random.weights, hidden, history, spread)
 
 
+def is_large(signals: Signals) -> bool:
+    return quantities(signals) > RECIPE.policy.quantities
+
+
+def is_hard(model: Ensemble) -> bool:
+    return is_large(model.signals) or model.architecture.is_deep
+
+
+def policy_width(signals: Signals, settings: MethodSettings) -> int:
+    return settings.width or max(
+        default_width(signals), RECIPE.model.width * (1 + is_large(signals))
+    )
+
+
+def discount_for(replay: Replay) -> float:
+    """The longer an episode can last, the further the critic looks. Relabelled goals are near."""
+    recipe, data = RECIPE.policy, replay.data
+    longest = (data.lengths * np.where(data.terminated, recipe.cut_short, 1)).max()
+    view = min(np.multiply(recipe.view, (longest, data.steps))) * (
+        not isinstance(replay, Relabelled)
+    )
+    return max(
+        (each for each in recipe.discounts if 1 / (1 - each) <= view), default=recipe.discounts[0]
+    )
+
+
 def resolved(settings: Chosen, signals: Signals) -> Chosen:
     """The settings, with the recipe's values for this task where none are given."""
-    recipe, large = RECIPE.policy, default_width(signals) > RECIPE.model.width
+    recipe, large = RECIPE.policy, is_large(signals)
     defaults: dict[str, Any] = {}
     if settings.method in BY_GRADIENT:
         defaults["learning_rate"] = recipe.learning_rate[large and settings.critic]
-        defaults["discount"] = recipe.discount[large] if settings.critic else None
         defaults["entropy"] = (
             recipe.entropy if settings.critic or signals.one_hot("actions") else None
         )
     return replace(settings, **{n: v for n, v in defaults.items() if getattr(settings, n) is None})
 
 
-def task_return(
-    model: Ensemble, shaped: bool, discount: float | None, reward: Reward | None = None
-) -> Return:
+def task_return(model: Ensemble, shaped: bool, reward: Reward | None = None) -> Return:
     """The return: shaped, or as it is for the plain method."""
-    pull = GoalPull(model.dynamics, discount or RECIPE.policy.discount[0])
-    return Return(model, reward, [pull, Hazard()] if shaped else [])
+    return Return(model, reward, [Hazard(model.dynamics)] if shaped else [])
 
 
 def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic | None:
-    if not (settings.critic and settings.discount):
+    if not (settings.critic and settings.method in BY_GRADIENT):
         return None
-    width = settings.width or world.model.architecture.width
-    return Critic(random.weights, world.carry_size, width, settings.discount)
+    width = policy_width(world.model.signals, settings)
+    return Critic(
+        random.weights, world.carry_size, width, settings.discount or discount_for(world.replay)
+    )
 
 
 def new_learner(
@@ -79,14 +107,15 @@ def new_learner(
 def gradient_for(
     world: World, policy: Policy, critic: Critic | None, settings: MethodSettings, random: Random
 ) -> Gradient:
-    recipe, width = RECIPE.policy, default_width(world.model.signals)
-    large = width > RECIPE.model.width and settings.critic
+    recipe, large = RECIPE.policy, settings.critic and is_hard(world.model)
     horizon = (
         (settings.horizon or recipe.horizon[large]) if critic else _whole_episodes(world, settings)
     )
     assert settings.learning_rate
-    rows, rate = width // 2 if large else recipe.rows, settings.learning_rate
-    hyper = Hyperparameters(horizon, rows, rate, settings.entropy, settings.discount)
+    rows, rate = recipe.rows[large], settings.learning_rate
+    hyper = Hyperparameters(
+        horizon, rows, rate, settings.entropy, settings.discount, recipe.trace[large]
+    )
     return Gradient(world, policy, critic, hyper, random)
 
 

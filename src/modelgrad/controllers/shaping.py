@@ -1,6 +1,6 @@
 """Every change that is made to the user's objective. The report names those that were active.
 
-A spike of reward has no slope from afar. The ends not met yet must lie away from the data.
+The ends not met yet, and the model's worst errors, must lie away from the data.
 Disagreement as a reward is from Pathak et al. (2019).
 """
 
@@ -14,11 +14,11 @@ from torch import Tensor
 from modelgrad.controllers.fences import Fences
 from modelgrad.controllers.world import Rollout
 from modelgrad.data.replay import Replay
-from modelgrad.data.scaling import Scaling
-from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.dynamics import Dynamics
 from modelgrad.models.outcomes import PerStep
 from modelgrad.recipe import RECIPE
+
+MOST_ROWS = 3000
 
 Scored = tuple[PerStep, PerStep]
 
@@ -26,61 +26,47 @@ Scored = tuple[PerStep, PerStep]
 class Shaping:
     # For the user, on what it did and why.
     note: str
-    active = True
 
-    def take(self, replay: Replay, forfeit: float) -> None:
-        """Decide from the data whether to be active."""
+    def take(self, replay: Replay) -> None:
+        """Follow the data."""
 
     def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
         raise NotImplementedError
 
 
-class GoalPull(Shaping):
-    note = "The reward was rare, so the states that earned it were made to attract the policy."
+class Hazard(Shaping):
+    note = (
+        "The model knows little far from the data, so going there was counted as a risk of an end."
+    )
 
-    def __init__(self, dynamics: Dynamics, discount: float) -> None:
-        size, zeros, self.discount = dynamics.state_size, dynamics.change.new_zeros, discount
-        self._goal, self._axes, self._usual = zeros(size), zeros(size, size), zeros(())
+    def __init__(self, dynamics: Dynamics) -> None:
+        size, zeros, self.dynamics = dynamics.state_size, dynamics.change.new_zeros, dynamics
+        self._middle, self._axes, self._rate = zeros(size), zeros(size, size), zeros(())
 
-    def take(self, replay: Replay, forfeit: float) -> None:
-        steps = replay.window(replay.step_rows, 0, 1)
-        rewards, states = steps.rewards[0, :, 0], steps.states[1]
-        rare = rewards > RECIPE.shaping.rare
-        self.active = bool(rare.any() and rewards[~rare].std() < RECIPE.shaping.flat)
-        if self.active:
-            self._goal.copy_(states[rare].mean(0))
-            offsets = states[rare] - self._goal
-            prior = RECIPE.shaping.goal_variance * torch.eye(len(self._goal), device=states.device)
-            spread = (offsets.T @ offsets + prior) / (len(offsets) + 1)
-            self._axes.copy_(torch.linalg.cholesky(spread).inverse().T)
-            self._usual.copy_(self._remoteness(states).mean())
+    @torch.no_grad()
+    def take(self, replay: Replay) -> None:
+        recipe, shape = RECIPE.shaping, self.dynamics.architecture
+        rows = replay.spread_rows(0, MOST_ROWS)
+        rows = np.resize(rows, -(-len(rows) // shape.members) * shape.members)
+        window = replay.unpack(*replay.batches(rows[None], shape.history, shape.horizon))
+        error = self.dynamics.loss(window)[1][0].mean().nan_to_num(1).clamp(max=1)
+        self._rate.copy_(recipe.hazard + recipe.hazard_per_error * error)
+        states = window.states[shape.history]
+        least = recipe.least_variance * torch.eye(len(self._axes), device=states.device)
+        self._middle.copy_(states.mean(0))
+        self._axes.copy_(torch.linalg.cholesky(states.T.cov() + least).inverse().T)
+        self._axes /= self._remoteness(states).quantile(recipe.familiar).sqrt() + 1e-3
 
     def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
-        # The pull outlasts an end, or lingering near a goal would pay more than reaching it.
-        lasting = 1 + (1 - continues) / (1 - self.discount)
-        remoteness = self._remoteness(rollout.observations[1:]) - self._usual
-        return rewards - RECIPE.shaping.pull * remoteness * lasting, continues
+        beyond = (self._remoteness(rollout.observations[1:]) - 1).relu()
+        return rewards, continues / (1 + self._rate * beyond)
 
     def _remoteness(self, states: Float[Tensor, "*row state"]) -> Float[Tensor, "*row 1"]:
-        return (1 + ((states - self._goal) @ self._axes).square().sum(-1, keepdim=True)).log()
-
-
-class Hazard(Shaping):
-    note = "Only staying alive paid, so straying from the data was counted as a risk of an end."
-
-    def take(self, replay: Replay, forfeit: float) -> None:
-        steps = replay.window(replay.step_rows, 0, 0)
-        going_on = steps.rewards[steps.ends == 0]
-        constant = len(going_on) > 0 and bool(going_on.max() - going_on.min() < RECIPE.shaping.flat)
-        self.active = constant and forfeit < 0 and bool(steps.rewards.max() < RECIPE.shaping.rare)
-
-    def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
-        distance = rollout.observations[1:].square().mean(-1, keepdim=True)
-        return rewards, continues / (1 + RECIPE.shaping.hazard * distance)
+        return ((states - self._middle) @ self._axes).square().sum(-1, keepdim=True)
 
 
 class Curiosity(Shaping):
-    note = "No reward had been found, so a second policy explored where the members disagree."
+    note = "No reward was being found, so a second policy explored where the members disagree."
 
     def __init__(self, dynamics: Dynamics) -> None:
         self.dynamics = dynamics
@@ -126,16 +112,3 @@ class TrustRegion(Shaping):
             advised = self.start(rollout.carries[:-1])
         beyond = ((rollout.actions - advised).abs() - self.say).relu().mean(-1, keepdim=True)
         return rewards - RECIPE.caution.trust_region * (1 + beyond / self.say).log(), continues
-
-
-def nothing_found(data: Trajectories, scaling: Scaling) -> bool:
-    """Whether no state has mattered so far: the actions explain every reward, and no end has
-    made a difference to a return."""
-    if data.rewards is None or (data.terminated.any() and data.rewards.any()):
-        return False
-    steps = data.rewarded_rows
-    rewards = scaling.rewards.standardize(data.rewards[steps, None])
-    actions = data.actions[steps] * scaling.actions.gain
-    costs = np.hstack([actions, actions**2, abs(actions), np.ones_like(rewards)])
-    explained = costs @ np.linalg.lstsq(costs, rewards)[0]
-    return bool(np.mean((rewards - explained) ** 2) < 1e-4)

@@ -11,6 +11,7 @@ from torch import Tensor
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.policy import Action, Memory, Observation, Policy
 from modelgrad.data.replay import Replay
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.dynamics import Carry
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.outcomes import PerStep
@@ -36,6 +37,8 @@ class Rollout(NamedTuple):
     observations: Float[Tensor, "time+1 row observation"]
     actions: Float[Tensor, "time row action"]
     outputs: Float[Tensor, "time row output"]
+    # The policy's, after the last step.
+    memory: Memory
 
 
 class Objective:
@@ -46,6 +49,8 @@ class Objective:
     """
 
     forfeit: Float[Tensor, ""]
+    # The user's rewards that count as 0, and as 1 more.
+    centre, unit = 0.0, 1.0
 
     @property
     def form(self) -> tuple:
@@ -81,6 +86,7 @@ class World:
         """Follow the model after it has learned from new data."""
         self.replay, states = replay, self.model.data.states
         self.objective.take(replay)
+        self._promising = promising_rows(replay.data)
         low, high = self.model.scaling.states.standardize(np.stack([states.min(0), states.max(0)]))
         for fence, edge, side in ((self._lowest, low, -1), (self._highest, high, 1)):
             fence.fill_(side * FARTHEST_HIDDEN)
@@ -100,6 +106,9 @@ class World:
 
     def start_rows(self, shape: tuple[int, int], random: Random) -> Int[np.ndarray, "update row"]:
         rows = random.numpy.choice(self.replay.step_rows, shape)
+        if len(self._promising):
+            chosen = random.numpy.random(shape) < RECIPE.policy.promising
+            rows = np.where(chosen, random.numpy.choice(self._promising, shape), rows)
         starts = random.numpy.choice(self.model.data.first_rows, shape)
         return np.where(random.numpy.random(shape) < self.from_starts, starts, rows)
 
@@ -114,6 +123,24 @@ class World:
         fenced = carry.detach().clamp(self._lowest, self._highest)
         fenced = torch.where(fenced == carry, carry, fenced)
         return fenced, fenced if state is carry else state
+
+
+def promising_rows(data: Trajectories, count: int = 2000) -> Int[np.ndarray, " row"]:
+    """Steps in proportion to the square of how much more than usual was earned soon after.
+
+    A rare reward has no slope from afar, so values must spread out from where it was found.
+    """
+    rows, discount = data.rewarded_rows, RECIPE.policy.foresight
+    if data.rewards is None or not len(rows):
+        return rows[:0]
+    weights = discount ** np.arange(round(3 / (1 - discount)))
+    ahead = np.convolve(data.rewards[rows] - data.rewards[rows].mean(), weights[::-1])[-len(rows) :]
+    totals = (ahead.clip(0) ** 2).cumsum()
+    return (
+        rows[totals.searchsorted(np.linspace(0, totals[-1], count + 1)[1:])]
+        if totals[-1]
+        else rows[:0]
+    )
 
 
 def imagine(
@@ -136,4 +163,5 @@ def imagine(
         observations.append(observation)
         actions.append(action)
         outputs.append(output)
-    return Rollout(*map(torch.stack, (carries, observations, actions, outputs)))
+    stack = torch.stack
+    return Rollout(stack(carries), stack(observations), stack(actions), stack(outputs), memory)

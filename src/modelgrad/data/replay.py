@@ -70,7 +70,7 @@ class Replay:
         device: torch.device | str = "cpu",
     ) -> None:
         # Rows with a holder below -1 are not offered to learn from.
-        self.data, self.holders = data, holders
+        self.data, self.holders, self.device = data, holders, device
         self.step_rows = data.step_rows[holders[data.step_rows] >= -1]
         rows = len(data.states)
         rewards = np.zeros(rows) if data.rewards is None else data.rewards

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -11,6 +11,13 @@ from modelgrad.data.trajectories import Trajectories
 from modelgrad.recipe import RECIPE
 
 Columns = Float[np.ndarray, "*row column"]
+
+
+class Conversion(NamedTuple):
+    """From one kind of standard units to another: times `gain`, plus `shift`."""
+
+    gain: Float[np.ndarray, " column"]
+    shift: Float[np.ndarray, " column"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,9 @@ class Scale:
 
     def restore(self, values: Columns) -> Columns:
         return values * self.unit + self.centre
+
+    def from_units(self, other: Self) -> Conversion:
+        return Conversion(other.unit * self.gain, (other.centre - self.centre) * self.gain)
 
     def resembles(self, other: Self, share: float) -> bool:
         slack = share * np.minimum(self.unit, other.unit)

@@ -36,6 +36,7 @@ class Choice(NamedTuple):
     # The prediction-error fit that its cells came from, or None if they were fitted to free runs.
     predictor: Cell | None = None
     actions_matter: bool = True
+    runaway: int = 0
 
 
 def choose(
@@ -67,12 +68,16 @@ def choose(
 
     noise = np.log((segments.errors(best.cell)[segments.valid] ** 2).mean(0) + EXACT**2).mean() / 2
     floor, left = noise + math.log(recipe.above_noise), validation.unexplained(cells)
-    # An integrator would add up every error that a freer model makes under new inputs.
-    # And under feedback, free runs of a short log can take an unstable rig for a stable one.
-    wary = (feedback and validation.log_is_short) or not best.cell.reads.all()
+    # Under feedback, free runs can take an unstable rig for a stable one.
+    if feedback and (runaway := validation.runaway(best.cell)):
+        return choice._replace(runaway=runaway)
+    integrates = not best.cell.reads.all()
     # With no load to mislead it, a long log has the rows to polish a hidden layer on free runs.
-    polishing = not (wary or validation.log_is_short) and best.cell.width > best.cell.frictions
-    enough = validation.held_out(cells) < floor or (wary and left < recipe.unexplained)
+    polishing = (
+        not (integrates or validation.log_is_short) and best.cell.width > best.cell.frictions
+    )
+    # An integrator adds up even the errors of a right model.
+    enough = validation.held_out(cells) < floor + integrates
     if (enough and not polishing) or (feedback and best.cell.loads) or not choice.actions_matter:
         return choice
     rival = validation.candidate([cell.unloaded() for cell in cells], recipe.steps, best.penalty)
@@ -82,10 +87,9 @@ def choose(
         and (found := search()).score < rival.score - recipe.affine_credit
     ):
         rival = found
-    bar = min(
-        left * (1 if polishing else recipe.free_run_share),
-        recipe.unexplained if feedback else math.inf,
-    )
+    # The choice of the first fit saw the held-out rows, so it needs a load to be given the doubt.
+    share = recipe.free_run_shares[bool(best.cell.loads)]
+    bar = min(left * (1 if polishing else share), recipe.unexplained if feedback else math.inf)
     # Free runs hardly see a dead time, and a controller that is made without it swings.
     actions = len(validation.replay.data.signals.actions)
     hasty = feedback and (np.subtract(best.cell.delays, rival.cell.delays)[:actions] > 1).any()

@@ -83,6 +83,7 @@ def identify(
         frictions=cell.frictions,
         drift=fitted.drift.tolist(),
         actions_matter=choice.actions_matter,
+        runaway=choice.runaway,
         rivals=len(fitted.rivals),
     )
     dynamics, metrics = Recurrent(signals, architecture, random.weights), validation.metrics

@@ -97,15 +97,20 @@ def under_feedback(data: Trajectories, scaling: Scaling) -> bool:
     """Whether the latest states tell more of some action's next move than the inputs' own past."""
     lags, states = 4, scaling.states.standardize(data.states).astype(float)
     inputs = np.hstack([data.actions, data.disturbances])
-    rows = data.step_rows[lags :: 1 + data.steps // MOST_ROWS]
+    # The states echo older inputs, so a smooth one must be given a long past of its own.
+    reach = int(np.clip(data.steps // (30 * inputs.shape[1]), lags, MOST_LAGS))
+    rows = data.step_rows[reach :: 1 + data.steps // MOST_ROWS]
     for action in data.actions.T:
         # The largest moves come from outside, as steps of a set point do, and would hide the rest.
         recent = action[rows[:, None] - np.arange(lags + 1)]
         moves, free = np.ptp(recent, axis=1), ~np.isin(recent, (action.min(), action.max())).any(1)
-        earlier = rows[free & (moves <= np.quantile(moves, 0.7)), None] - np.arange(lags + 1)
+        earlier = rows[free & (moves <= np.quantile(moves, 0.7)), None] - np.arange(reach + 1)
         if not len(earlier):
             continue
-        own, seen = (x.reshape(len(earlier), -1) for x in (inputs[earlier[:, 1:]], states[earlier]))
+        own, seen = (
+            x.reshape(len(earlier), -1)
+            for x in (inputs[earlier[:, 1:]], states[earlier[:, : lags + 1]])
+        )
         target = action[earlier[:, :1]]
         if (
             _left(np.hstack([own, seen]), target, 0)

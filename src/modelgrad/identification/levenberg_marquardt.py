@@ -96,16 +96,34 @@ def _emphasis(errors: Errors, counted: Bool[np.ndarray, "run kept"], alike: bool
     """Weights that bring the sum of squares near 1.
 
     As in maximum likelihood, an error is set against the typical one of its state up to its time in
-    the run, or at any time if all are `alike`. Outliers are held back as by Huber's loss.
+    the run, and outliers are held back as by Huber's loss. If all times are `alike`, the errors are
+    taken to have heavy tails.
     """
     squares = errors**2 * counted[..., None]
     counts = counted.sum(0).cumsum().clip(1)[:, None]
-    typical = squares.sum(0).cumsum(0) / counts + EXACT**2
-    typical = typical[-1] if alike else typical
-    weights = counted[..., None] / np.maximum(
-        typical, np.sqrt(squares * typical) / RECIPE.log.outlier
-    )
-    return np.sqrt(weights / (counts[-1] * errors.shape[2]))
+    if alike:
+        variances = np.maximum(usual_variance(squares[counted]), squares / RECIPE.log.outlier**2)
+    else:
+        typical = squares.sum(0).cumsum(0) / counts + EXACT**2
+        variances = np.maximum(typical, np.sqrt(squares * typical) / RECIPE.log.outlier)
+    return np.sqrt(counted[..., None] / variances / (counts[-1] * errors.shape[2]))
+
+
+def usual_variance(squares: Float[np.ndarray, "row state"]) -> Float[np.ndarray, " state"]:
+    """The likeliest for errors that are Gaussian up to the outliers, and heavy-tailed beyond."""
+    variance = squares.mean(0)
+    least = RECIPE.log.least_variance * variance
+    for _ in range(6):
+        variance = np.minimum(squares, RECIPE.log.outlier**2 * variance).mean(0)
+    return np.maximum(variance, least) + EXACT**2
+
+
+def misfit(errors: Float[np.ndarray, "row state"]) -> float:
+    """Twice the negative log-likelihood of such errors, up to a constant."""
+    squares, edge = np.nan_to_num(errors**2, nan=1e12), RECIPE.log.outlier**2
+    ratios = squares / (variance := usual_variance(squares))
+    tails = edge * np.log(np.maximum(ratios / edge, 1))
+    return float((np.minimum(ratios, edge) + tails + np.log(variance)).sum())
 
 
 def _linearised(

@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from modelgrad.data.replay import Replay
 from modelgrad.identification.budget import Budget, room_for_units
-from modelgrad.identification.levenberg_marquardt import EXACT
+from modelgrad.identification.levenberg_marquardt import EXACT, misfit
 from modelgrad.identification.sensitivity import Cell
 from modelgrad.identification.shooting import Segments
 from modelgrad.identification.subspace import Guesses, longest_delay
@@ -62,17 +62,16 @@ class PredictionError:
         overfits = not cell.width and not fit.cell.observes_stably
         if overfits and cell.loads:
             return self.fit(fit.cell.unloaded(), penalty, steps, segments)
-        cell, errors = fit.cell, abs(segments.errors(fit.cell)[segments.valid])
-        # As in the fit, an outlier counts in proportion.
-        cap = RECIPE.log.outlier * np.sqrt((errors**2).mean(0))
-        variances = np.nan_to_num((errors * np.minimum(errors, cap)).mean(0), nan=1e12)
-        states, order = len(variances), len(cell.reads) - len(cell.loads)
+        cell, errors = fit.cell, segments.errors(fit.cell)[segments.valid]
+        states, order = errors.shape[1], len(cell.reads) - len(cell.loads)
         weights = order * (2 * states + len(cell.delays)) + states * len(cell.loads)
         weights += fit.freedom - (cell.reads == 0).sum()
         # No real rig is of finite order, so a long log must not be charged less for its size.
         charge = max(math.log(len(errors)), RECIPE.log.least_charge * len(errors))
-        misfit = len(errors) * np.log(variances + EXACT**2).sum()
-        return Scored(cell, misfit + charge * weights * (3 if overfits else 1), penalty)
+        charge = charge * weights * (3 if overfits else 1) + RECIPE.log.bend_evidence * bool(
+            cell.width
+        )
+        return Scored(cell, misfit(errors) + charge, penalty)
 
     def actions_matter(self, best: Scored) -> bool:
         """Free runs can follow a drift by chance. One-step errors cannot be fooled so."""
@@ -101,22 +100,28 @@ class PredictionError:
 
     def _with_hidden_layer(self, orders: Sequence[Scored], width: int) -> Scored:
         """A linear cell spends order on a curve, so the lower orders are tried too."""
-        best, penalty = orders[-1], RECIPE.log.penalty
-        for linear in reversed(orders):
+        best, penalty, is_curved = orders[-1], RECIPE.log.penalty, True
+        for linear in orders:
             # A hidden layer that reads an integrator's level learns where the log happened to be.
             cell = self._with_integrators(linear).cell
             forms = [cell.hammerstein().widened(3, self.random)]
             if len(cell.reads) > len(cell.radians) + len(cell.loads):  # a speed is a hidden number
                 # Friction is hard to get going, so it starts from both, where they differ.
                 forms += [cell.rubbing()] + [linear.cell.rubbing()] * (cell is not linear.cell)
-            if linear is orders[-1] or best.cell.width > 3:
+            if is_curved or linear is orders[-1]:
                 forms += [
                     cell.affine().widened(width // 2, self.random),
                     cell.widened(width, self.random),
                 ]
-            # However little of the budget is left, every form is tried once.
+            # However little of the budget is left, the highest order has its turn.
             affordable = (each for each in forms if linear is orders[-1] or self.budget.spent < 1)
-            best = _best([best, *(self.fit(each, penalty) for each in affordable)])
+            found = _best([linear, *(self.fit(each, penalty) for each in affordable)])
+            if found.cell.width > 3 and self.budget.spent < 1:
+                # An unfinished fit would lose to a higher order, whose spare numbers fit anything.
+                found = _best([found, self.fit(found.cell, penalty / 20, RECIPE.log.longest_steps)])
+            if best.cell.width and found.criterion > best.criterion:
+                break
+            best, is_curved = _best([best, found]), found.cell.width > 3
         if not best.cell.width or self.budget.spent > 1:
             return best
         grown = best.cell.grown_to(len(best.cell.stride) + 1, 0.3, self.random)

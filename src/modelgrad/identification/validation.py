@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ FEWEST_RUNS = 12
 # A short log is covered by overlapping runs at most this many times.
 OVERLAP = 4
 FEWEST_SCORED = 32
+# A small difference in standard units, and the share of an unstable rig's runs in which it grows.
+NUDGE, UNSTABLE_SHARE = 1e-3, 0.2
 
 
 class Spans(NamedTuple):
@@ -149,6 +151,14 @@ class CrossValidation:
             errors = np.stack([segments.errors(cell), segments.real - segments.measured[:, -1:]])
             squares += np.nan_to_num(errors[:, own] ** 2, nan=1e12).sum(1)
         return float(np.exp(np.log(squares[0] / squares[1]).mean()))
+
+    def runaway(self, cell: Cell) -> int:
+        """The rows in which a small difference grows tenfold in much of the log, or 0."""
+        segments = self.batch(cell.delays, horizon=min(self.spans.reach, 100), even=True)
+        nudged = replace(segments, measured=segments.measured + NUDGE)
+        gaps = np.nan_to_num(abs(nudged.errors(cell) - segments.errors(cell)), nan=1).max(2)
+        grown = (np.maximum.accumulate(gaps, 1) > 10 * NUDGE).mean(0) > UNSTABLE_SHARE
+        return int(segments.times[grown.argmax()] + 1) if grown.any() else 0
 
     def _with_doubt(self, score: float, cells: Sequence[Cell]) -> float:
         """Add the members' disagreement under inputs that did not occur together in the log.

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from modelgrad.data.replay import Replay, Window
-from modelgrad.data.scaling import Scaling
+from modelgrad.data.scaling import Conversion, Scaling
 from modelgrad.data.signals import Signals
 
 # A run that diverges stops here, in standard units, so that it never overflows.
@@ -30,8 +30,12 @@ class Architecture:
     latent: int = 0
     # Steps of free run that the model is trained on.
     horizon: int = 1
-    # Hidden layers in a recurrent cell.
+    # Hidden layers in the state model.
     depth: int = 2
+    # Hidden units for the reward and the end, if not `width`.
+    outcome_width: int = 0
+    # Whether the end's network can also tell what an end pays.
+    last_rewards: bool = False
     # If any, the hidden numbers are simply so many past changes of state, and past actions.
     lags: Sequence[int] = ()
     # The rest is found in a log. The dead time, in rows, of each action and then each disturbance.
@@ -40,6 +44,8 @@ class Architecture:
     turning: Sequence[int] = ()
     # Rows that the rig takes to settle after a step, or if it is unstable, to run away.
     settling: int = 0
+    # If only feedback held the rig: the rows in which, without it, a difference grows tenfold.
+    runaway: int = 0
     # Units of dry friction, beside the hidden layer.
     frictions: int = 0
     # The deviation of each step that an unmeasured load adds to each part of the core.
@@ -48,6 +54,10 @@ class Architecture:
     actions_matter: bool = True
     # How many further models the log cannot rule out. With any, only member 0 holds rows out.
     rivals: int = 0
+
+    @property
+    def is_deep(self) -> bool:
+        return self.depth > 2
 
     @property
     def identified(self) -> bool:
@@ -80,6 +90,9 @@ class Dynamics(nn.Module):
         """Take scales from the data, in place. The `first` time, start from a linear fit."""
         now, then = replay.window(replay.step_rows, 0, 1).states
         self.change.copy_((then - now).square().mean(0).sqrt())
+
+    def convert(self, conversion: Conversion) -> None:
+        """Follow a change of the states' units, as far as the form allows."""
 
     def start(self, past: Window) -> Carry:
         """The carry at the last row of `past`, which has at least `history` rows before it."""

@@ -92,7 +92,13 @@ class Ensemble(nn.Module):
     ) -> PerStep:
         """The predicted reward of each step between the states, all in standard units."""
         change = self.dynamics.relative(states[1:] - states[:-1])
-        return self.outcomes.reward(states[:-1], actions, disturbances, change)
+        outcomes = self.outcomes
+        rewards = outcomes.reward(states[:-1], actions, disturbances, change)
+        if not outcomes.jumps:
+            return rewards
+        return torch.lerp(
+            rewards, outcomes.last_reward(states[1:]), outcomes.end_chance(states[1:])
+        )
 
 
 def holders(rows: int, members: int, stretch: int) -> Int[np.ndarray, " row"]:

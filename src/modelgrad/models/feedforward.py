@@ -12,7 +12,7 @@ from torch import Tensor
 from modelgrad.compute.choices import Choices
 from modelgrad.compute.network import Network
 from modelgrad.data.replay import Replay, Window
-from modelgrad.data.scaling import Scaling
+from modelgrad.data.scaling import Conversion, Scaling
 from modelgrad.data.signals import Signals
 from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State, ridge
 from modelgrad.models.gaussian import loss_and_error, mean_and_log_spread
@@ -31,7 +31,7 @@ class FeedForward(Dynamics):
     ) -> None:
         super().__init__(signals, architecture)
         inputs = self.carry_size + sum(self.input_sizes)
-        sizes = [inputs, architecture.width, architecture.width, 2 * self.state_size]
+        sizes = [inputs, *[architecture.width] * architecture.depth, 2 * self.state_size]
         self.network = Network(sizes, generator, architecture.members, gated=True, scale=0.6)
         self.invariants = Invariants(self.state_size)
         groups, numeric = [1] * self.state_size, torch.ones(self.state_size)
@@ -61,6 +61,9 @@ class FeedForward(Dynamics):
                 weights, bias = ridge(self.inputs(seen), self.target(seen), RECIPE.model.ridge)
                 self.network.linear[member, :, : self.state_size] = weights
                 self.network.biases[-1][member, :, : self.state_size] = bias
+
+    def convert(self, conversion: Conversion) -> None:
+        self.network.convert_inputs(*conversion)
 
     def start(self, past: Window) -> Carry:
         if not self.architecture.lags:

@@ -12,9 +12,11 @@ from torch import Tensor
 from modelgrad.compute.capture import Captured
 from modelgrad.compute.optimizer import Adam, schedule
 from modelgrad.compute.runtime import Random
+from modelgrad.data.goals import Goals, Relabelled
 from modelgrad.data.replay import Window
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.free_run import held_out_rows
 from modelgrad.models.outcomes import PerStep
 from modelgrad.recipe import RECIPE
 
@@ -31,11 +33,17 @@ class Fitter:
         metrics: Sequence[dict[str, Any]] = (),
         batch: int | None = None,
         rate: float | None = None,
+        goals: Goals | None = None,
     ) -> None:
         """A model that has been fitted before comes with its `metrics`."""
         self.model, self.random, self.metrics = model.to(random.device), random, list(metrics)
         wideness = max(1, model.architecture.width // RECIPE.model.width)
-        self.batch, self.rate = batch or RECIPE.model.batch, rate or RECIPE.model.rate / wideness
+        usual = RECIPE.model.deep_batch if model.architecture.is_deep else RECIPE.model.batch
+        self.goals, self.batch, self.rate = (
+            goals,
+            batch or usual,
+            rate or RECIPE.model.rate / wideness,
+        )
         self.updates = metrics[-1]["update"] if metrics else 0
         networks = {
             "state": model.dynamics,
@@ -49,17 +57,24 @@ class Fitter:
         members = torch.arange(model.architecture.members, device=random.device)
         self._member = members.repeat_interleave(self.batch)[:, None].float()
         self._parts: list[str] = []
+        self._form: tuple = ()
         self.take(model.data, first=not metrics)
 
     def take(self, data: Trajectories, first: bool = False) -> None:
         """Learn from this data from now on. It begins with the data so far."""
-        model = self.model
-        model.data, model.scaling = data, model.scaling.updated(data)
+        model, old = self.model, self.model.scaling
+        model.data, model.scaling = data, old.updated(data)
+        if not first:
+            model.dynamics.convert(old.states.from_units(model.scaling.states))
+            model.outcomes.convert(old, model.scaling)
         self.replay = model.replay()
+        if self.goals and self.goals.explain(data):
+            self.replay = Relabelled(self.replay, model.scaling, self.goals, self.random.numpy)
         model.dynamics.calibrate(self.replay, model.scaling, first)
         model.outcomes.calibrate(self.replay)
         parts = ["state"] + ["reward"] * model.reward_varies + ["end"] * model.terminates
-        if parts != self._parts:
+        if (parts, model.outcomes.jumps) != self._form:
+            self._form = parts, model.outcomes.jumps
             self._parts, self._update = parts, Captured(self._descend, rough=True)
 
     def learn(self, updates: int, show: Callable[..., None] | None = None, fresh: int = 0) -> None:
@@ -86,6 +101,24 @@ class Fitter:
             was, error = first[f"{part}_train"], last[f"{part}_train"]
             if error is None or error > RECIPE.model.runaway * (1 + (was or 0)):
                 self._optimizers[part].restore(weights)
+
+    def error(self, rows: str) -> float:
+        """The state model's of late, on the rows that are "train" or "held_out"."""
+        errors = [each.get(f"state_{rows}") for each in self.metrics[-3:]]
+        return float(np.mean([each for each in errors if each is not None] or [math.inf]))
+
+    @torch.no_grad()
+    def median_error(self) -> float:
+        """Of the state model on held-out steps, which a few impacts do not change."""
+        shape, rows = self.model.architecture, held_out_rows(self.replay, 400)
+        errors = self.model.dynamics.loss(
+            self.replay.window(rows, shape.history, shape.horizon).repeated(shape.members)
+        )[1][0]
+        return (
+            errors.view(shape.members, -1)[self.replay.holders[rows], range(len(rows))]
+            .median()
+            .item()
+        )
 
     def _rows(self, updates: int, fresh: int) -> Int[np.ndarray, "update row"]:
         steps, random = self.replay.step_rows, self.random.numpy
@@ -117,12 +150,13 @@ class Fitter:
         start = self.model.architecture.history
         now, following = window.between(start, start + 1), window.states[start + 1 : start + 2]
         if part == "end":
-            return outcomes.end_loss(now.ends, following)
+            return outcomes.end_loss(now.ends, now.rewards, following)
         change = dynamics.relative(following - now.states)
         loss, error = outcomes.reward_loss(
             now.rewards, now.states, now.actions, now.disturbances, change
         )
-        return loss * now.rewarded, error * now.rewarded
+        counted = now.rewarded * (1 - now.ends) if outcomes.jumps else now.rewarded
+        return loss * counted, error * counted
 
     def _point(self, totals: Float[Tensor, "part 2 2"]) -> dict[str, Any]:
         """A point of the training curves."""

@@ -21,13 +21,16 @@ def spread_output(log_spread: Values) -> Values:
 
 
 def loss_and_error(
-    outputs: Float[Tensor, "*row output"], target: Values
+    outputs: Float[Tensor, "*row output"], target: Values, beta: float = 0.5
 ) -> tuple[Float[Tensor, "*row 1"], Float[Tensor, "*row 1"]]:
-    """The beta-NLL of Seitzer et al. (2022) with beta 1/2, and the squared error.
+    """The beta-NLL of Seitzer et al. (2022), and the squared error.
 
-    It spends precision where precision is possible, without giving up on what is hard to predict.
+    At 1/2 it spends precision where precision is possible, without giving up on what is hard to
+    predict. At 1 the mean is that of least squares, which takes no rare reward for noise.
     """
     mean, log_spread = mean_and_log_spread(outputs)
     error = (mean - target).square()
-    loss = (error * (-2 * log_spread).exp() / 2 + log_spread) * log_spread.detach().exp()
+    loss = (error * (-2 * log_spread).exp() / 2 + log_spread) * (
+        2 * beta * log_spread.detach()
+    ).exp()
     return loss.mean(-1, keepdim=True), error.mean(-1, keepdim=True)

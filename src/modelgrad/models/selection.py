@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from jaxtyping import Float
 
 from modelgrad.compute.runtime import Random
+from modelgrad.data.goals import Goals
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError
@@ -32,36 +34,45 @@ def fit_environment(data: Trajectories, settings: FitSettings, random: Random) -
         RECIPE.model.updates[0] + data.steps // 2, RECIPE.model.updates[1]
     )
 
-    def fitted(kind: str, lags: Sequence[int] = ()) -> Fitter:
-        fitter = new_fitter(data, kind, settings, random, lags)
-        with progress(f"Fitting {kind}", updates, "updates") as show:
+    def fitted(shape: Architecture) -> Fitter:
+        fitter = new_fitter(data, shape, random)
+        with progress(f"Fitting {shape.kind}", updates, "updates") as show:
             fitter.learn(updates, show)
         return fitter
 
-    if settings.kind != "auto":
-        return fitted(settings.kind)
-    plain = fitted("mlp")
-    lags = telling_lags(plain.model)
-    if lags and predicts_better((other := fitted("rnn", lags)).model, plain.model):
-        return other
-    return plain
+    best = fitted(architecture_for(data, settings.kind.replace("auto", "mlp"), settings))
+    while larger := grown(best, settings):
+        best = fitted(larger)
+    if settings.kind == "auto" and (lags := telling_lags(best.model)):
+        other = fitted(with_lags(best.model, settings, lags))
+        return other if predicts_better(other.model, best.model) else best
+    return best
+
+
+def quantities(signals: Signals) -> int:
+    """How many states and actions there are. A one-hot state counts once."""
+    return len(signals.columns("states")) + len(signals.actions)
 
 
 def default_width(signals: Signals) -> int:
-    """64 units for every dozen quantities, up to 256."""
-    repeated = sum(len(group) - 1 for group in signals.one_hot("states"))
-    return RECIPE.model.width * min(
-        4,
-        math.ceil(
-            (len(signals.states) - repeated + len(signals.actions)) / RECIPE.model.quantities
-        ),
-    )
+    return RECIPE.model.width * 2 ** sum(quantities(signals) > n for n in RECIPE.model.quantities)
 
 
-def new_fitter(
-    data: Trajectories, kind: str, settings: ModelSettings, random: Random, lags: Sequence[int] = ()
-) -> Fitter:
-    """An untrained model of an environment, ready to learn."""
+def grown(fitter: Fitter, settings: ModelSettings) -> Architecture | None:
+    """A larger model, if there are the steps for one, and this one misses even those it saw."""
+    model, shape, recipe = fitter.model, fitter.model.architecture, RECIPE.model
+    may_widen = not settings.width and shape.width == default_width(model.signals) < recipe.widest
+    if not isinstance(model.dynamics, FeedForward) or (shape.is_deep and not may_widen):
+        return None
+    (steps, error), held_out = recipe.growth[shape.is_deep], fitter.error("held_out")
+    if model.data.steps < steps or not error < held_out < recipe.overfit * fitter.error("train"):
+        return None
+    return replace(shape, width=2 * shape.width) if shape.is_deep else replace(shape, depth=3)
+
+
+def architecture_for(
+    data: Trajectories, kind: str, settings: ModelSettings, lags: Sequence[int] = ()
+) -> Architecture:
     states = len(data.signals.states)
     shapes: dict[str, dict[str, Any]] = {
         "mlp": {},
@@ -80,9 +91,29 @@ def new_fitter(
         shapes["rnn"] = {"lags": list(lags), "history": max(lags), "latent": latent}
     width = settings.width or default_width(data.signals)
     stretch = min(data.steps // 2, 25 if data.steps < 2000 else 50)
-    architecture = Architecture(kind, settings.members, width, stretch, **shapes[kind])
-    dynamics = new_dynamics(data.signals, architecture, random.weights)
-    return Fitter(Ensemble(data, dynamics, random.weights), random)
+    return Architecture(
+        kind,
+        settings.members,
+        width,
+        stretch,
+        outcome_width=min(width, RECIPE.model.width),
+        last_rewards=True,
+        **shapes[kind],
+    )
+
+
+def with_lags(model: Ensemble, settings: ModelSettings, lags: Sequence[int]) -> Architecture:
+    """As large as this model, and with these lags, or none."""
+    shape = architecture_for(model.data, "rnn" if lags else "mlp", settings, lags)
+    return replace(shape, width=model.architecture.width, depth=model.architecture.depth)
+
+
+def new_fitter(
+    data: Trajectories, shape: Architecture, random: Random, goals: Goals | None = None
+) -> Fitter:
+    """An untrained model of an environment, ready to learn."""
+    dynamics = new_dynamics(data.signals, shape, random.weights)
+    return Fitter(Ensemble(data, dynamics, random.weights), random, goals=goals)
 
 
 def new_dynamics(signals: Signals, shape: Architecture, generator: torch.Generator) -> Dynamics:

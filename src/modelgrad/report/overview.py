@@ -1,5 +1,6 @@
 """The words around the plots: the heading, the verdict, notes on the data, and the settings."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -70,10 +71,10 @@ def notes(run: Evidence) -> Section | None:
 
 def shaping(run: Evidence) -> Section | None:
     records = [each["shaping"] for each in run.metrics if "shaping" in each]
+    notes = {kind.__name__: kind.note for kind in Shaping.__subclasses__()}
+    used = Counter(name for each in records for name in each)
     rows = [
-        (kind.__name__, f"{used} of {len(records)}", kind.note)
-        for kind in Shaping.__subclasses__()
-        if (used := sum(kind.__name__ in each for each in records))
+        (name, f"{count} of {len(records)}", notes.get(name, "")) for name, count in used.items()
     ]
     text = ["These changed what was learned, but no return shown here."]
     table = Listing(("Change", "Rounds", "Why"), rows)

@@ -1,65 +1,121 @@
 """A policy and its critic that learn on from round to round."""
 
 import copy
+from typing import NamedTuple
+
+import numpy as np
+import torch
 
 from modelgrad.compute.runtime import Random
-from modelgrad.controllers.methods import episode_length, gradient_for, new_critic, new_policy
+from modelgrad.controllers.critic import Critic
+from modelgrad.controllers.imitation import decided
+from modelgrad.controllers.methods import (
+    discount_for,
+    episode_length,
+    gradient_for,
+    is_hard,
+    new_critic,
+    new_policy,
+    policy_width,
+)
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.world import World
+from modelgrad.data.scaling import Conversion, Scale
 from modelgrad.models.fitting import Fitter
 from modelgrad.recipe import RECIPE
 from modelgrad.settings import TrainSettings
 
 
+class Learned(NamedTuple):
+    policy: NetworkPolicy
+    critic: Critic | None
+    # The units that they work in.
+    states: Scale
+    rewards: Scale
+    # The step at which the objective last changed, and the factor on the weight of the entropy.
+    settled_at: int = 0
+    boldness: float = 1.0
+
+
 class ActorCritic:
     """A policy with its critic, learning in one world as the model under it changes."""
 
-    def __init__(self, world: World, settings: TrainSettings, random: Random) -> None:
-        shape = world.model.architecture
-        self.world, self.settings = world, settings
-        self.policy = new_policy(world.model.signals, settings, shape.width, shape.history, random)
-        self.critic = new_critic(world, settings, random)
+    def __init__(
+        self, world: World, settings: TrainSettings, random: Random, earlier: Learned | None = None
+    ) -> None:
+        """It goes on from what was learned `earlier`, in a model whose carry means the same."""
+        signals, history = world.model.signals, world.model.architecture.history
+        if earlier is None:
+            policy = new_policy(signals, settings, policy_width(signals, settings), history, random)
+            earlier = Learned(policy, new_critic(world, settings, random), *units(world))
+        self.world, self.settings, self.learned = world, settings, copy.deepcopy(earlier)
+        self.policy, self.critic = self.learned[:2]
         self.learner = gradient_for(world, self.policy, self.critic, settings, random)
-        self._task, self._settled_at = _task(world), 0
+        self._form = world.objective.form
 
     @property
     def age(self) -> int:
-        """The real steps since the units or the objective last changed, which upsets a policy."""
-        return self.world.model.data.steps - self._settled_at
+        """The real steps since the objective last changed, which upsets a policy."""
+        return self.world.model.data.steps - self.learned.settled_at
 
     def take(self, fitter: Fitter) -> None:
-        self.world.take(fitter.replay)
-        if (task := _task(self.world)) != self._task:
-            self._task, self._settled_at = task, fitter.model.data.steps
+        """Follow the model. A change of its units is folded into the networks' outer layers."""
+        world, old = self.world, self.learned
+        world.take(fitter.replay)
+        states, rewards = units(world)
+        self.learned = old._replace(states=states, rewards=rewards)
+        if world.objective.form != self._form:
+            self._form = world.objective.form
+            self.learned = self.learned._replace(settled_at=fitter.model.data.steps)
+        self.policy.network.convert_inputs(*old.states.from_units(states))
         self.policy.change.copy_(fitter.model.dynamics.change)
+        if self.critic:
+            self.critic.convert(old.states.from_units(states), rewards.from_units(old.rewards))
+            self.critic.shape["discount"] = self.settings.discount or discount_for(fitter.replay)
+        # A poor model's long rollouts end up where only the model can go.
+        is_close = fitter.median_error() < RECIPE.policy.relay_error
+        self.learner.relay.share.fill_(RECIPE.policy.relayed * is_close)
 
     def learn(self, updates: int) -> NetworkPolicy:
         """A copy of the improved policy. The longer it has learned, the less a round moves it."""
-        settings, data = self.settings, self.world.model.data
+        settings, learner, recipe = self.settings, self.learner, RECIPE.rounds
         assert settings.learning_rate
-        rate = (
-            settings.learning_rate
-            * min(1, RECIPE.rounds.mature / max(self.age, 1)) ** RECIPE.rounds.decay
-        )
-        hyper = self.learner.hyper._replace(rate=rate)
+        youth = min(1, recipe.mature / max(self.age, 1)) ** recipe.decay
+        learner.hyper = learner.hyper._replace(rate=youth * settings.learning_rate)
         if not (self.critic or settings.horizon):
-            hyper = hyper._replace(horizon=episode_length(data))
-        self.learner.hyper = hyper
-        self.learner.learn(updates)
+            learner.hyper = learner.hyper._replace(horizon=episode_length(self.world.model.data))
+        learner.entropy.fill_(self.learned.boldness * (settings.entropy or 0))
+        learner.learn(updates)
+        if is_hard(self.world.model):
+            self._tune_entropy(least=youth**2)
         return copy.deepcopy(self.policy).cpu()
 
+    @torch.no_grad()
+    def _tune_entropy(self, least: float) -> None:
+        """As in SAC. A policy that narrows early keeps its first gait, and one that stays wide
+        comes to rely on its noise."""
+        recipe, replay, policy = RECIPE.policy, self.world.replay, self.policy
+        recent = replay.window(replay.step_rows[-RECIPE.exploring.stall :], policy.history, 0)
+        spread = policy.head.spread(decided(policy, recent).outputs) + 1e-6
+        boldness = self.learned.boldness * (recipe.wanted_spread / spread) ** recipe.temper
+        self.learned = self.learned._replace(boldness=min(max(boldness, least), recipe.boldest))
 
-def _task(world: World) -> tuple:
-    scaling = world.model.scaling
-    return *scaling.states.unit.tolist(), *scaling.rewards.unit.tolist(), *world.objective.form
+
+def units(world: World) -> tuple[Scale, Scale]:
+    """Those of the states, and of the rewards."""
+    centre, unit = np.array([[world.objective.centre], [world.objective.unit]])
+    return world.model.scaling.states, Scale(centre, unit)
 
 
-def averaged(policy: NetworkPolicy, last: NetworkPolicy, age: int) -> NetworkPolicy:
+def averaged(
+    policy: NetworkPolicy, last: NetworkPolicy, units: Conversion, age: int
+) -> NetworkPolicy:
     """With many steps, a running average of the rounds' weights is steadier than any one."""
     share = max(RECIPE.rounds.mature / max(age, 1), RECIPE.rounds.averaging)
     if share >= 1 or last.shape != policy.shape:
         return policy
-    policy = copy.deepcopy(policy)
+    policy, last = copy.deepcopy((policy, last))
+    last.network.convert_inputs(*units)
     for new, old in zip(policy.parameters(), last.parameters(), strict=True):
         new.data.lerp_(old.data, 1 - share)
     return policy

@@ -14,6 +14,7 @@ from jaxtyping import Float
 from modelgrad.agent import Agent
 from modelgrad.compute.runtime import learning
 from modelgrad.controllers.reward import Reward
+from modelgrad.data.goals import Goals
 from modelgrad.data.signals import ROLES, Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.envs.spaces import flatten_actions, unflatten_actions
@@ -133,10 +134,14 @@ class Given(NamedTuple):
     data: Trajectories | None = None
     reward: Reward | None = None
     start: Start | None = None
+    # The environment's own rule for its rewards, if it has goals.
+    goals: Goals | None = None
 
     @classmethod
     @learning()
-    def of(cls, signals: Signals, settings: TrainSettings, data: Any, start: Any) -> "Given":
+    def of(
+        cls, signals: Signals, settings: TrainSettings, data: Any, start: Any, envs: Any
+    ) -> "Given":
         """Each is checked now, before any action is applied."""
         ranges("limits", settings.limits, signals.states)
         for name, given, methods in (("data", data, BY_GRADIENT), ("start", start, METHODS[:1])):
@@ -148,11 +153,12 @@ class Given(NamedTuple):
             None if data is None else earlier_data(data, signals),
             None if settings.reward is None else Reward(settings.reward, signals, smooth=True),
             None if start is None else Start(start, signals),
+            Goals.of(envs[0]) if isinstance(envs, list) and settings.reward is None else None,
         )
 
     @property
     def names(self) -> list[str]:
-        return [name for name, value in self._asdict().items() if value]
+        return [name for name in ("data", "reward", "start") if getattr(self, name)]
 
     @property
     def is_enough_to_begin(self) -> bool:

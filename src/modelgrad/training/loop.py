@@ -76,7 +76,7 @@ def train(
         )
         signals = Signals.of(interface)
         check_settings(signals, settings)
-        given = Given.of(signals, settings, data, start)
+        given = Given.of(signals, settings, data, start, envs)
         if run and not given.data:
             given = given._replace(data=run.earlier_data())
         for_machine = bool(given.start or settings.limits or settings.realtime)
