@@ -50,7 +50,11 @@ class CautionRecipe(NamedTuple):
 
     first_say: float = 0.02  # how far an action may at first differ from the start's
     growth: float = 2.0  # its factor after a round that went as expected
-    surprise: float = 2.0  # one did not if the model's error was this many times the usual,
+    vouched: float = 1.7  # up to this many times the difference that was used,
+    held: int = 8  # with limits, on average over so many steps
+    surprise: float = (
+        2.0  # a round went otherwise if the model's error was this many times the usual,
+    )
     explained: float = 0.3  # and more than this share of the states' change
     dither: float = 0.5  # the most that noise adds, as a share of the say
     persistence: float = 0.6  # how much of that noise carries over a step
@@ -73,6 +77,7 @@ class CautionRecipe(NamedTuple):
     trust_region: float = 5.0  # and for going past its say by as much again,
     move: float = 0.5  # and for the square of a move
     check_growth: float = 1.25  # with limits, the kind of model is questioned more often
+    trial: tuple[int, int] = (32, 60)  # rollouts, and their steps, that compare policy and start
     imitation_updates: int = 300
     imitation_rows: int = 64
     imitation_rate: float = 0.01
@@ -115,6 +120,7 @@ class ModelRecipe(NamedTuple):
     invariant_miss: float = 0.001  # states lie this close to an equation, in typical changes
     rescale: float = 0.25  # standard units are renewed once they are off by this share,
     settled: int = 1000  # times the steps over these, since later a change upsets what is learned
+    foldable: float = 4.0  # a change by less than this factor is folded into the networks
     unexplained: float = 0.02  # history is tried if this share of a state's change is missed,
     scant: float = 20.0  # plus this over the steps
     longest_lag: int = 16  # the most rows that it may reach back
@@ -134,6 +140,8 @@ class PolicyRecipe(NamedTuple):
     discounts: tuple[float, ...] = (0.98, 0.99, 0.995)  # the last whose horizon is under
     view: tuple[float, float] = (0.21, 0.1)  # these shares of the longest episode, and of the data
     cut_short: float = 4.0  # an episode that the task ended counts as this many times as long
+    drift: float = 2.5  # a state drifts if it goes this much further in four times as long,
+    far_discount: float = 0.999  # which calls for this discount, in place of the last
     learning_rate: tuple[float, ...] = (3e-3, 2e-3)
     horizon: tuple[int, ...] = (16, 8)  # a large task's model holds for fewer steps
     rows: tuple[int, ...] = (32, 64)  # in a batch

@@ -26,7 +26,7 @@ def imagined_returns(
     explore: bool,
 ) -> Float[np.ndarray, " row"]:
     """The ensemble's mean return, in the user's units, over `steps` steps from these real rows."""
-    objective, members, random = Return(model), model.architecture.members, Random(0)
+    objective, members, random = Return(model), model.architecture.members, Random(0, replay.device)
     past = replay.packed(np.tile(rows, members), max(policy.history, model.architecture.history), 0)
     scenario = Scenario(past, random.normal(steps, past.shape[1], model.dynamics.state_size))
     noise = random.normal(steps, past.shape[1], policy.head.size) if explore else None
@@ -34,7 +34,7 @@ def imagined_returns(
     centred = (
         total_reward(*objective(rollout, scenario), objective.forfeit).view(members, -1).mean(0)
     )
-    return centred.numpy() * objective.unit + steps * model.scaling.rewards.centre[0]
+    return centred.cpu().numpy() * objective.unit + steps * model.scaling.rewards.centre[0]
 
 
 def compare_stretches(

@@ -81,20 +81,20 @@ def surrogate_imitation(surrogate: Surrogate, dynamics: Dynamics, random: Random
     return Imitation(surrogate, loss, dynamics.architecture.history, random)
 
 
+def policy_imitation(student: Policy, random: Random) -> Imitation:
+    def loss(past: Window, wanted: Action) -> Action:
+        action, _, outputs = decided(student, past)
+        if student.head.discrete:
+            return _logistic(wanted * outputs)
+        return _size(action - wanted.clamp(-0.97, 0.97))
+
+    return Imitation(student, loss, student.history, random)
+
+
 def imitate(policy: Policy, replay: Replay, rows: Rows, labels: Labels, random: Random) -> None:
     """Make a policy act as the labels say. A copy learns, since an optimiser takes over the
     memory of the weights that it is given."""
-    student = copy.deepcopy(policy)
-
-    def loss(past: Window, wanted: Action) -> Action:
-        action, _, outputs = decided(student, past)
-        return (
-            _logistic(wanted * outputs)
-            if policy.head.discrete
-            else _size(action - wanted.clamp(-0.97, 0.97))
-        )
-
-    imitation = Imitation(student, loss, policy.history, random)
+    imitation = policy_imitation(student := copy.deepcopy(policy), random)
     for _ in range(2):
         imitation.learn(replay, rows, labels)
     policy.load_state_dict(student.state_dict())

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
-
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.cem import ImaginedCem
 from modelgrad.controllers.critic import Critic
+from modelgrad.controllers.discount import discount_for
 from modelgrad.controllers.gradient import Gradient, Hyperparameters
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import NetworkPolicy, Policy
@@ -16,8 +15,6 @@ from modelgrad.controllers.reinforce import ImaginedReinforce
 from modelgrad.controllers.reward import Reward
 from modelgrad.controllers.shaping import Hazard
 from modelgrad.controllers.world import World
-from modelgrad.data.goals import Relabelled
-from modelgrad.data.replay import Replay
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
@@ -52,18 +49,6 @@ def is_hard(model: Ensemble) -> bool:
 def policy_width(signals: Signals, settings: MethodSettings) -> int:
     return settings.width or max(
         default_width(signals), RECIPE.model.width * (1 + is_large(signals))
-    )
-
-
-def discount_for(replay: Replay) -> float:
-    """The longer an episode can last, the further the critic looks. Relabelled goals are near."""
-    recipe, data = RECIPE.policy, replay.data
-    longest = (data.lengths * np.where(data.terminated, recipe.cut_short, 1)).max()
-    view = min(np.multiply(recipe.view, (longest, data.steps))) * (
-        not isinstance(replay, Relabelled)
-    )
-    return max(
-        (each for each in recipe.discounts if 1 / (1 - each) <= view), default=recipe.discounts[0]
     )
 
 

@@ -51,7 +51,10 @@ class Scale:
         return values * self.unit + self.centre
 
     def from_units(self, other: Self) -> Conversion:
-        return Conversion(other.unit * self.gain, (other.centre - self.centre) * self.gain)
+        """A column whose unit changes beyond recognition is left as it is, to be learned anew."""
+        gain, shift = other.unit * self.gain, (other.centre - self.centre) * self.gain
+        kept = abs(np.log(gain + 1e-12)) < np.log(RECIPE.model.foldable)
+        return Conversion(np.where(kept, gain, 1), np.where(kept, shift, 0))
 
     def resembles(self, other: Self, share: float) -> bool:
         slack = share * np.minimum(self.unit, other.unit)

@@ -8,9 +8,9 @@ import torch
 
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.critic import Critic
+from modelgrad.controllers.discount import discount_for
 from modelgrad.controllers.imitation import decided
 from modelgrad.controllers.methods import (
-    discount_for,
     episode_length,
     gradient_for,
     is_hard,
@@ -71,13 +71,13 @@ class ActorCritic:
         self.policy.change.copy_(fitter.model.dynamics.change)
         if self.critic:
             self.critic.convert(old.states.from_units(states), rewards.from_units(old.rewards))
-            self.critic.shape["discount"] = self.settings.discount or discount_for(fitter.replay)
+            self.critic.look_further(self.settings.discount or discount_for(fitter.replay))
         # A poor model's long rollouts end up where only the model can go.
         is_close = fitter.median_error() < RECIPE.policy.relay_error
         self.learner.relay.share.fill_(RECIPE.policy.relayed * is_close)
 
-    def learn(self, updates: int) -> NetworkPolicy:
-        """A copy of the improved policy. The longer it has learned, the less a round moves it."""
+    def learn(self, updates: int) -> None:
+        """The longer the policy has learned, the less a round moves it."""
         settings, learner, recipe = self.settings, self.learner, RECIPE.rounds
         assert settings.learning_rate
         youth = min(1, recipe.mature / max(self.age, 1)) ** recipe.decay
@@ -88,7 +88,6 @@ class ActorCritic:
         learner.learn(updates)
         if is_hard(self.world.model):
             self._tune_entropy(least=youth**2)
-        return copy.deepcopy(self.policy).cpu()
 
     @torch.no_grad()
     def _tune_entropy(self, least: float) -> None:

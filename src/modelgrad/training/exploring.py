@@ -1,5 +1,7 @@
 """Who acts in a round when nothing has to be spared: chance, curiosity or the policy."""
 
+import copy
+
 import numpy as np
 
 from modelgrad.agent import Agent
@@ -65,7 +67,8 @@ class Explorer:
             world = World(model, fitter.replay, Return(model, shaping=[Curiosity(model.dynamics)]))
             self._curious = ActorCritic(world, self.settings, self.random)
         self._curious.take(fitter)
-        return self._curious.learn(RECIPE.rounds.policy_updates)
+        self._curious.learn(RECIPE.rounds.policy_updates)
+        return copy.deepcopy(self._curious.policy).cpu()
 
     def _acting(self, policy: Policy, scaling: Scaling, share: float) -> Actor:
         actor = PolicyActor(

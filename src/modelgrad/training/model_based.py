@@ -127,11 +127,14 @@ class ModelRounds:
     def _improve(self, fitter: Fitter, updates: int, is_last: bool) -> NetworkPolicy:
         learner = self.actor_critic
         learner.take(fitter)
-        if self.supervisor and not self.supervisor.prepare(
+        if not (supervisor := self.supervisor):
+            learner.learn(updates)
+        elif supervisor.prepare(
             fitter.model, fitter.replay, learner.policy, not self._latest, is_last
         ):
-            return copy.deepcopy(learner.policy).cpu()
-        return learner.learn(updates)
+            learner.learn(updates)
+            supervisor.vet(fitter.model, fitter.replay, learner.policy)
+        return copy.deepcopy(learner.policy).cpu()
 
     def _agent(self, policy: NetworkPolicy, fitter: Fitter, real: Trajectories) -> Agent:
         last, settings, critic = self._latest, vars(self.settings), self.actor_critic.critic

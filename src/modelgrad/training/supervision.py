@@ -7,13 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float, Int
+from numpy.lib.stride_tricks import sliding_window_view
 
 from modelgrad import options
+from modelgrad.analysis.forecast import imagined_returns
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.fences import OUTWARD, Fences, ReservedWorld
-from modelgrad.controllers.imitation import Surrogate, imitate, surrogate_imitation
+from modelgrad.controllers.imitation import (
+    Surrogate,
+    policy_imitation,
+    surrogate_imitation,
+)
 from modelgrad.controllers.objective import Return
-from modelgrad.controllers.policy import Policy
+from modelgrad.controllers.policy import NetworkPolicy, Policy
 from modelgrad.controllers.shaping import LimitPenalty, MovePenalty, TrustRegion
 from modelgrad.controllers.shield import Shield
 from modelgrad.controllers.world import World
@@ -109,7 +115,7 @@ class Supervisor:
     def review(self, model: Ensemble | None, data: Trajectories, steps: int) -> dict[str, Any]:
         """Give more say or less, by how the steps went that the model has not seen. `steps` of the
         data are this run's."""
-        count = steps - self._first_step
+        count, recipe = steps - self._first_step, RECIPE.caution
         self._rows = data.step_rows[len(data.step_rows) - count :]
         rows, taken_over = self._rows[self._reviewed :], self._interventions[self._reviewed : count]
         figures: dict[str, Any] = {"say": self.say, "interventions": sum(taken_over)}
@@ -120,23 +126,23 @@ class Supervisor:
         ended = np.isin(rows + 1, data.last_rows[data.terminated]).any()
         expected = model is None or self._went_as_expected(model, data, rows)
         if beyond and not self._was_beyond:
-            self._caution *= RECIPE.caution.widening
+            self._caution *= recipe.widening
         self._was_beyond = beyond
-        if ended and not expected:
-            self.say = max(self.say / RECIPE.caution.growth**2, RECIPE.caution.first_say)
-        elif expected and not beyond and np.mean(taken_over) < 0.5 and self._has_aim(model):
-            # What was not used has not been tested.
-            used = (
-                abs(data.actions[rows] - self._advice[count - len(rows) : count]) * self._scale.gain
-            )
-            most = 2.0 if self._discrete else max(self.say, min(2.0, 1.5 * used.max()))
-            self.say = float(min(RECIPE.caution.growth * self.say, most))
+        if beyond or (ended and not expected):
+            self.say = max(self.say / recipe.growth**2, recipe.first_say)
+        elif self._fences and not expected:
+            self.say = max(self.say / recipe.growth, recipe.first_say)
+        elif expected and np.mean(taken_over) < 0.5 and self._has_aim(model):
+            departures = data.actions[rows] - self._advice[count - len(rows) : count]
+            self.say = min(recipe.growth * self.say, max(self.say, self._tested(departures)), 2.0)
         return figures
 
     def world(self, model: Ensemble, replay: Replay, objective: Return) -> World:
         """For a new model, with prices that keep its policy near the start and within limits."""
         self._surrogate = Surrogate(model, self.random).to(self.random.device)
         self._imitation = surrogate_imitation(self._surrogate, model.dynamics, self.random)
+        # A policy that only ever imitates the start.
+        self._student: NetworkPolicy | None = None
         self._region = TrustRegion(self._surrogate, model.dynamics.change)
         objective.shaping += [LimitPenalty(self._fences)] if self._fences else []
         if self._discrete:
@@ -149,7 +155,7 @@ class Supervisor:
         )
 
     def prepare(
-        self, model: Ensemble, replay: Replay, policy: Policy, is_new: bool, is_last: bool
+        self, model: Ensemble, replay: Replay, policy: NetworkPolicy, is_new: bool, is_last: bool
     ) -> bool:
         """Before the policy learns. False if it has nothing to learn but to imitate the start."""
         if len(self._rows):
@@ -157,8 +163,14 @@ class Supervisor:
                 self._scale.standardize(np.array(self._advice[: len(self._rows)]))
             ).to(self.random.device)
             self._imitation.learn(replay, self._rows, labels, model.architecture.members)
+            if self._student is None:
+                self._student = copy.deepcopy(policy)
+                self._lessons = policy_imitation(self._student, self.random)
+                self._lessons.learn(replay, self._rows, labels)
+            self._student.change.copy_(policy.change)
+            self._lessons.learn(replay, self._rows, labels)
             if is_new or not self._has_aim(model):
-                imitate(policy, replay, self._rows, labels, self.random)
+                policy.load_state_dict(self._student.state_dict())
         self._earned = max(self._earned, self.say)
         self._region.say.fill_(self._earned if len(self._rows) else 2.0)
         # The agent that is handed over goes hardly further than the real steps have.
@@ -169,6 +181,28 @@ class Supervisor:
             RECIPE.caution.reaches[is_last],
         )
         return self._has_aim(model)
+
+    def vet(self, model: Ensemble, replay: Replay, policy: NetworkPolicy) -> None:
+        """After the policy has learned. If it would earn less than the start, it begins again."""
+        if self._student is None or not self.start:
+            return
+        count, steps = RECIPE.caution.trial
+        rows = np.append(model.data.first_rows[-count // 2 :], replay.spread_rows(0, count))
+        ours, theirs = (
+            imagined_returns(model, each, replay, rows, steps, False)
+            for each in (policy, self._student)
+        )
+        if (ours - theirs).mean() < -(ours - theirs).std() / len(rows) ** 0.5:
+            policy.load_state_dict(self._student.state_dict())
+
+    def _tested(self, departures: Float[np.ndarray, "step action"]) -> float:
+        """The say that these departures from the start's actions vouch for. What was not used has
+        not been tested, and where limits are at stake, nor has what was used only for a moment."""
+        if self._discrete:
+            return 2.0
+        rows = min(RECIPE.caution.held if self._fences else 1, len(departures))
+        held = sliding_window_view(departures * self._scale.gain, rows, axis=0).mean(-1)
+        return float(RECIPE.caution.vouched * abs(held).max())
 
     def _has_aim(self, model: Ensemble | None) -> bool:
         """While every step pays the same and none has failed, the start cannot be bettered."""

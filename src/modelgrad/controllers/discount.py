@@ -1,0 +1,36 @@
+"""How far the critic looks, where the user does not say."""
+
+import numpy as np
+
+from modelgrad.data.goals import Relabelled
+from modelgrad.data.replay import Replay
+from modelgrad.recipe import RECIPE
+
+# A drift is judged by so many whole episodes at least.
+FEWEST_EPISODES = 3
+
+
+def discount_for(replay: Replay) -> float:
+    """The longer an episode can last, the further. Relabelled goals are never far."""
+    recipe, data = RECIPE.policy, replay.data
+    if isinstance(replay, Relabelled):
+        return recipe.discounts[0]
+    longest = int((data.lengths * np.where(data.terminated, recipe.cut_short, 1)).max())
+    view = min(np.multiply(recipe.view, (longest, data.steps)))
+    discount = max(
+        (d for d in recipe.discounts if 1 / (1 - d) <= view), default=recipe.discounts[0]
+    )
+    endless = not data.terminated.any() and len(data.lengths) > FEWEST_EPISODES
+    if discount == recipe.discounts[-1] and endless and _drifts(replay, round(1 / (1 - discount))):
+        return recipe.far_discount
+    return discount
+
+
+def _drifts(replay: Replay, horizon: int) -> bool:
+    """Whether some state is still on its way after so many steps, as a swimmer's heading is."""
+    states, rows = replay.data.states, replay.step_rows
+    rows = rows[rows + horizon <= replay.last_rows[rows]]
+    near, far = (
+        np.median(abs(states[rows + n] - states[rows]), 0) for n in (horizon // 4, horizon)
+    )
+    return bool((far > RECIPE.policy.drift * near).any())
