@@ -124,7 +124,7 @@ def test_the_bill_is_near_the_least_also_under_a_tariff_that_the_log_never_had(a
 
 
 def test_where_the_future_is_missing_short_or_no_number_the_last_value_holds(agent):
-    now, future = [19, 5, 1, 14], days(20).to_numpy()[4:16].copy()
+    now, future = [17, 5, 1, 14], days(20).to_numpy()[4:16].copy()
 
     def action(given):
         return agent.predict(now, None, future=given)[0]

@@ -6,7 +6,7 @@ from logged import lag, log, noise, rmse, steps
 import modelgrad as mg
 from modelgrad.compute.runtime import Random
 from modelgrad.models.responses import settling_time
-from modelgrad.models.selection import new_fitter
+from modelgrad.models.selection import architecture_for, new_fitter
 from modelgrad.settings import ModelSettings
 
 
@@ -68,7 +68,9 @@ def test_every_kind_simulates_an_environment_and_stays_finite(point_mass, kind):
 
 @pytest.mark.parametrize(("kind", "reads_history"), [("open-loop", False), ("rnn", True)])
 def test_open_loop_reads_no_state_but_its_first(point_mass, kind, reads_history):
-    model = new_fitter(point_mass, kind, ModelSettings(), Random(0)).model
+    model = new_fitter(
+        point_mass, architecture_for(point_mass, kind, ModelSettings()), Random(0)
+    ).model
     window = model.replay().window(np.full(4, 20), 4, 10)
     changed = window.states + 1
     changed[4] = window.states[4]
@@ -77,7 +79,9 @@ def test_open_loop_reads_no_state_but_its_first(point_mass, kind, reads_history)
 
 
 def test_rows_before_an_episode_do_not_reach_the_carry(point_mass):
-    model = new_fitter(point_mass, "rnn", ModelSettings(), Random(0)).model
+    model = new_fitter(
+        point_mass, architecture_for(point_mass, "rnn", ModelSettings()), Random(0)
+    ).model
     past = model.replay().window(np.full(4, 2), 4, 0)
     garbled = past._replace(states=past.states + 9 * (1 - past.valid))
     assert torch.equal(model.dynamics.start(past), model.dynamics.start(garbled))

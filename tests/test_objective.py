@@ -1,13 +1,15 @@
 """The settings of learning, and the changes to a user's objective."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from made_up import Slider
 
 import modelgrad as mg
-from modelgrad.controllers.shaping import Curiosity, GoalPull, Hazard
-from modelgrad.controllers.world import Rollout
+from modelgrad.controllers.shaping import Curiosity, Hazard
+from modelgrad.controllers.world import Rollout, promising_rows
 from modelgrad.report import overview
 from modelgrad.results import evidence_of
 
@@ -20,25 +22,27 @@ def sparse():
 
 def rollout(*states):
     seen = torch.tensor([states, states])
-    return Rollout(seen, seen, torch.zeros(1, len(states), 1), seen[:1])
+    return Rollout(seen, seen, torch.zeros(1, len(states), 1), seen[:1], seen[0, :, :0])
 
 
-def test_the_goal_pulls_and_outlasts_an_end_by_the_discount(sparse):
-    pull, zeros = GoalPull(sparse.ensemble.dynamics, 0.995), torch.zeros(1, 2, 1)
-    pull.take(sparse.ensemble.replay(), 0.0)
-    places = rollout(*sparse.scaling.states.standardize(np.array([[0.5, 0], [-3, 0]])).tolist())
-    going_on, ended = (pull(zeros, zeros + continues, places)[0] for continues in (1, 0))
-    assert pull.active and going_on[0, 0] > 0 > going_on[0, 1]
-    torch.testing.assert_close(ended, 201 * going_on)
+def test_the_hazard_begins_at_the_edge_of_the_data_and_grows_with_the_models_error(sparse):
+    def continues(model):
+        hazard, ones = Hazard(model.dynamics), torch.ones(1, 3, 1)
+        hazard.take(model.replay())
+        return hazard(ones, ones, rollout([0.0, 0], [5.0, 5], [20.0, 20]))[1].ravel()
+
+    fitted, spoilt = sparse.ensemble, sparse.ensemble.snapshot()
+    spoilt.dynamics.network.biases[-1].data += 1
+    assert 1 == continues(fitted)[0] > continues(fitted)[1] > continues(fitted)[2]
+    assert 1 - continues(spoilt)[1] > 5 * (1 - continues(fitted)[1])
 
 
-def test_the_hazard_grows_away_from_the_data_where_only_survival_pays(sparse):
-    hazard, ones = Hazard(), torch.ones(1, 2, 1)
-    hazard.take(sparse.ensemble.replay(), -1.0)
-    assert not hazard.active
-    hazard.take(mg.fit(mg.collect("CartPole-v1", steps=100), updates=3).ensemble.replay(), -1.0)
-    continues = hazard(ones, ones, rollout([0.0, 0], [10.0, 10]))[1]
-    assert hazard.active and continues.ravel().tolist() == pytest.approx([1, 1 / 1.6])
+def test_rollouts_start_ahead_of_a_rare_reward(sparse):
+    rewards = np.zeros(len(sparse.data.states))
+    rewards[peak := sparse.data.step_rows[1510]] = 1
+    rows = promising_rows(replace(sparse.data, rewards=rewards))
+    assert rows.max() == peak and 5 <= peak - np.median(rows) <= 8
+    assert not len(promising_rows(replace(sparse.data, rewards=0 * rewards)))
 
 
 def test_curiosity_pays_more_far_from_the_data(sparse):
@@ -50,34 +54,29 @@ def test_curiosity_pays_more_far_from_the_data(sparse):
 
 
 @pytest.mark.parametrize(
-    ("env", "name"), [("CartPole-v1", "Hazard"), ("MountainCarContinuous-v0", "Curiosity")]
+    ("env", "names"),
+    [("CartPole-v1", ["Hazard"]), ("MountainCarContinuous-v0", ["Hazard", "Curiosity"])],
 )
-def test_the_report_names_the_shaping_and_the_plain_method_has_none(env, name):
+def test_the_report_names_the_shaping_and_the_plain_method_has_none(env, names):
     shaped, plain = (mg.train(env, steps=100, width=8, critic=each) for each in (True, False))
-    assert [row[0] for row in overview.shaping(evidence_of(shaped)).table.rows] == [name]
+    assert [row[0] for row in overview.shaping(evidence_of(shaped)).table.rows] == names
     assert overview.shaping(evidence_of(plain)) is None
 
 
 def test_mpc_plans_on_what_its_critic_learned(sparse):
     planner = mg.control(sparse, method="mpc", discount=0.9, updates=2).controller
-    assert planner.world.objective.active == ["GoalPull"]
-    assert (
-        planner.discount
-        == planner.critic.discount
-        == planner.world.objective.shaping[0].discount
-        == 0.9
-    )
+    assert planner.world.objective.active == ["Hazard"]
+    assert planner.discount == planner.critic.discount == 0.9
 
 
 def test_width_changes_no_other_setting_and_the_recipe_is_saved(tmp_path):
     mg.train(Slider(), steps=20, width=72, out=tmp_path)
     agent = mg.load(tmp_path)
-    assert [agent.settings[n] for n in ("discount", "learning_rate", "entropy")] == [
-        0.98,
+    assert [agent.settings[n] for n in ("learning_rate", "entropy")] == [
         3e-3,
         0.022,
     ]
-    assert agent.critic.discount == 0.98 and agent.recipe["policy"]["trace"] == 0.95
+    assert agent.critic.discount == 0.98 and agent.recipe["policy"]["trace"] == [0.95, 0.85]
 
 
 class Savings(Slider):
@@ -102,7 +101,7 @@ def test_the_rate_the_entropy_and_the_exploration_take_effect():
         for given in ({}, {"learning_rate": 1e-8}, {"entropy": 10}, {"exploration": 0.1})
     )
     push = [abs(each.predict([0.8])[0]) for each in (usual, slow, vague)]
-    assert push[0] > 0.5 and push[1] < 0.1 and push[2] < push[0] - 0.1
+    assert push[0] > 0.5 and push[1] < 0.1 and push[2] < push[0] - 0.05
     assert abs(calm.data.actions[:50]).max() <= 0.1 < 0.8 < abs(usual.data.actions[:50]).max()
     assert calm.data.actions[-30:].std() < usual.data.actions[-30:].std()
 

@@ -50,8 +50,9 @@ class CautionRecipe(NamedTuple):
 
     first_say: float = 0.02  # how far an action may at first differ from the start's
     growth: float = 2.0  # its factor after a round that went as expected
-    vouched: float = 1.7  # up to this many times the difference that was used,
-    held: int = 8  # with limits, on average over so many steps
+    # Up to this many times the difference that was held, or that was used for a moment.
+    vouched: tuple[float, float] = (2.0, 1.1)
+    held: int = 8  # steps for which it must have been held, where there are limits
     surprise: float = (
         2.0  # a round went otherwise if the model's error was this many times the usual,
     )
@@ -59,7 +60,7 @@ class CautionRecipe(NamedTuple):
     dither: float = 0.5  # the most that noise adds, as a share of the say
     persistence: float = 0.6  # how much of that noise carries over a step
     approach: float = 0.6  # a round may go this share of the way from the data to a limit,
-    stride: float = 0.22  # and this share of the data's range away from any state in it
+    stride: float = 0.32  # and this share of the data's range away from any state in it
     longest_stride: float = 0.08  # but at most this share of the way from the start to a limit,
     least_margin: float = 0.025  # of which this share is always kept clear
     reserve: float = 0.4  # the share of an action's effect that safety must not count on
@@ -91,6 +92,7 @@ class ModelRecipe(NamedTuple):
     # From these steps on, with this held-out error, the model gains a layer, and then doubles.
     growth: tuple[tuple[int, float], ...] = ((1500, 0.005), (5000, 0.015))
     overfit: float = 2.5  # unless that error is this many times the one in training
+    curved: float = 0.7  # or more than this share of a linear fit's, as where it is noise
     widest: int = 256
     refit: int = 4000  # updates for a model that has grown
     history: int = 4  # rows that the observer of an `rnn` looks back
@@ -110,6 +112,7 @@ class ModelRecipe(NamedTuple):
     runaway: float = 3.0  # a round is undone if the relative error grows this much
     log_spread: tuple[float, ...] = (-5.0, 2.0)  # the range of the predicted noise
     ripple: float = 0.02  # a one-hot state's chance below this is no possibility
+    reward_beta: float = 0.75  # of the reward's loss, which must not take a rare reward for noise
     rare_rewards: float = 0.02  # the share at either end that the reward's unit leaves out,
     flat_rewards: float = 0.02  # unless that leaves less than this share of it
     jump: float = 5.0  # last rewards this many deviations out are learned apart from the others
@@ -247,10 +250,12 @@ class LogRecipe(NamedTuple):
     longest_steps: int = 200  # and for the best hidden layer of each order
     least_charge: float = 0.001  # what a weight must gain for each row, in twice the log-likelihood
     plausible: float = 3.0  # a longer dead time is preferred if it loses less than this of the same
+    twins: float = 0.98  # the correlation from which two inputs can stand in for each other
     load_memory: float = 1000.0  # rows in which an unmeasured load fades
     residual_lags: int = 20
     above_noise: float = 2.0  # free runs are fitted too if they miss by this times the noise,
-    # They win with less than this share of the square error: without a load, and with.
+    # They win with less than this share of the square error, the first against a curved fit with
+    # no load.
     free_run_shares: tuple[float, ...] = (3.0, 0.6)
     unexplained: float = 0.05  # under feedback it is biased by about what it leaves unexplained
     negligible: float = 0.001  # no other structure is sought for a fit that leaves less

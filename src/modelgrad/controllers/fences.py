@@ -60,7 +60,7 @@ class Fences(nn.Module):
         room = (limits - visited) * OUTWARD - margin
         ends = visited + OUTWARD * np.minimum(room, reach * recipe.approach * room.clip(0))
         seen = scale.standardize(states)
-        gain = 1 / (reach * max(stride, recipe.stride / 4) * np.ptp(seen, axis=0)).clip(1e-3)
+        gain = 1 / (reach * max(stride, recipe.stride / 6) * np.ptp(seen, axis=0)).clip(1e-3)
         points, distances, chosen = seen * gain, np.full(len(seen), np.inf), [0]
         while len(chosen) < LANDMARKS:
             distances = np.minimum(distances, np.linalg.norm(points - points[chosen[-1]], axis=1))

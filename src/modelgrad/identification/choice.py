@@ -87,8 +87,9 @@ def choose(
         and (found := search()).score < rival.score - recipe.affine_credit
     ):
         rival = found
-    # The choice of the first fit saw the held-out rows, so it needs a load to be given the doubt.
-    share = recipe.free_run_shares[bool(best.cell.loads)]
+    # A hidden layer that one-step errors chose has seen the held-out rows, and gets no benefit of
+    # the doubt.
+    share = recipe.free_run_shares[bool(best.cell.loads) or not best.cell.width]
     bar = min(left * (1 if polishing else share), recipe.unexplained if feedback else math.inf)
     # Free runs hardly see a dead time, and a controller that is made without it swings.
     actions = len(validation.replay.data.signals.actions)

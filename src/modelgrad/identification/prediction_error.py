@@ -36,6 +36,10 @@ class PredictionError:
         self, replay: Replay, spans: Spans, budget: Budget, random: np.random.Generator
     ) -> None:
         self.replay, self.spans, self.budget, self.random = replay, spans, budget, random
+        inputs = replay.window(replay.step_rows, 0, 0).inputs[0].T
+        # An input that another can stand in for fits at any dead time, and would hide that doubt.
+        alike = inputs.corrcoef().view(len(inputs), -1).abs() > RECIPE.log.twins
+        self._is_distinct = (alike.sum(1) <= 1).tolist()
         self.segments = cache(partial(one_step_segments, replay, spans))
 
     def search(self, families: Guesses, latents: Sequence[int], width: int) -> Scored:
@@ -143,7 +147,7 @@ class PredictionError:
 
     def _with_best_delays(self, best: Scored) -> Scored:
         for column, delay in enumerate(best.cell.delays):
-            step = max(delay // 3, 4)
+            step = max(delay // 3, 4) * self._is_distinct[column]
             while step:
                 moved = _best(self._delayed(best, column, each) for each in (step, -step))
                 best, step = (
@@ -154,7 +158,7 @@ class PredictionError:
     def _slowest_plausible(self, best: Scored) -> Scored:
         """Where the log cannot tell dead time from lag, dead time gives the safer controller."""
         bar = best.criterion + RECIPE.log.plausible
-        for column in range(len(self.replay.data.signals.actions)):
+        for column in np.flatnonzero(self._is_distinct[: len(self.replay.data.signals.actions)]):
             for _ in range(4):
                 later = self._delayed(best, column, 1 + best.cell.delays[column] // 8)
                 if later.criterion > bar:

@@ -26,7 +26,7 @@ def loss_and_error(
     """The beta-NLL of Seitzer et al. (2022), and the squared error.
 
     At 1/2 it spends precision where precision is possible, without giving up on what is hard to
-    predict. At 1 the mean is that of least squares, which takes no rare reward for noise.
+    predict. At 1 the mean is that of least squares, which gives up on nothing.
     """
     mean, log_spread = mean_and_log_spread(outputs)
     error = (mean - target).square()

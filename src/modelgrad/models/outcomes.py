@@ -82,7 +82,9 @@ class Outcomes(nn.Module):
     def reward_loss(
         self, real: PerStep, *step: Float[Tensor, "time row _"]
     ) -> tuple[PerStep, PerStep]:
-        return loss_and_error(self.reward_network(self.reward_inputs(*step)), real, beta=1.0)
+        return loss_and_error(
+            self.reward_network(self.reward_inputs(*step)), real, RECIPE.model.reward_beta
+        )
 
     def end_loss(
         self, ends: PerStep, rewards: PerStep, next_state: Float[Tensor, "time row state"]

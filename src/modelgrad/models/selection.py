@@ -11,10 +11,11 @@ from jaxtyping import Float
 
 from modelgrad.compute.runtime import Random
 from modelgrad.data.goals import Goals
+from modelgrad.data.replay import Replay
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError
-from modelgrad.models.dynamics import Architecture, Dynamics
+from modelgrad.models.dynamics import Architecture, Dynamics, ridge
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.feedforward import FeedForward
 from modelgrad.models.fitting import Fitter
@@ -67,7 +68,22 @@ def grown(fitter: Fitter, settings: ModelSettings) -> Architecture | None:
     (steps, error), held_out = recipe.growth[shape.is_deep], fitter.error("held_out")
     if model.data.steps < steps or not error < held_out < recipe.overfit * fitter.error("train"):
         return None
+    if _against_linear(model.dynamics, fitter.replay) > recipe.curved:
+        return None
     return replace(shape, width=2 * shape.width) if shape.is_deep else replace(shape, depth=3)
+
+
+@torch.no_grad()
+def _against_linear(dynamics: FeedForward, replay: Replay) -> float:
+    """The network's squared error over that of least squares, as a geometric mean of the states."""
+    shape = dynamics.architecture
+    window = replay.window(replay.spread_rows(0, RECIPE.model.plenty), shape.history, 1)
+    inputs, targets = dynamics.inputs(window), dynamics.target(window)
+    weights, bias = ridge(inputs, targets)
+    learned = dynamics.network(inputs.repeat(shape.members, 1)).view(shape.members, len(inputs), -1)
+    predictions = learned.mean(0)[:, : dynamics.state_size], inputs @ weights + bias
+    ours, theirs = (((each - targets).square().mean(0) + 1e-3).log().mean() for each in predictions)
+    return math.exp(ours - theirs)
 
 
 def architecture_for(

@@ -107,9 +107,9 @@ class ModelRounds:
         return self.explorer.actor(self._latest, self._objective, self._policy, fitter)
 
     def _world(self, fitter: Fitter) -> World:
-        self._objective = objective = task_return(
-            fitter.model, self.settings.critic, self.given.reward
-        )
+        # Limits come with fences of their own around the data.
+        shaped = self.settings.critic and not self.settings.limits
+        self._objective = objective = task_return(fitter.model, shaped, self.given.reward)
         return (self.supervisor.world if self.supervisor else World)(
             fitter.model, fitter.replay, objective
         )

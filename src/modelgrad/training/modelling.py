@@ -22,7 +22,7 @@ from modelgrad.settings import TrainSettings
 
 
 class Modeller:
-    """If `careful`, each fit is taken back toward least squares as far as that predicts better."""
+    """If `careful`, it never grows, and is taken back toward least squares where that is better."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Modeller:
             fitter = new_fitter(data, shape, self.random, self.goals)
         else:
             (fitter := self.fitter).take(data)
-            if larger := grown(fitter, settings):
+            if not self.careful and (larger := grown(fitter, settings)):
                 fitter = self._new(data, larger, RECIPE.model.refit)
         self._learn(fitter, updates, fresh)
         if settings.kind == "auto" and data.steps >= self._next_check:

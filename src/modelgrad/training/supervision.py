@@ -125,12 +125,13 @@ class Supervisor:
         beyond = bool(((data.states[rows + 1][:, None] - self.limits) * OUTWARD > 0).any())
         ended = np.isin(rows + 1, data.last_rows[data.terminated]).any()
         expected = model is None or self._went_as_expected(model, data, rows)
+        room = abs(data.states[rows + 1][:, None] - self.limits).min((0, 1))
         if beyond and not self._was_beyond:
             self._caution *= recipe.widening
         self._was_beyond = beyond
         if beyond or (ended and not expected):
             self.say = max(self.say / recipe.growth**2, recipe.first_say)
-        elif self._fences and not expected:
+        elif not expected and (self._errors[-1] > recipe.least_margin * room).any():
             self.say = max(self.say / recipe.growth, recipe.first_say)
         elif expected and np.mean(taken_over) < 0.5 and self._has_aim(model):
             departures = data.actions[rows] - self._advice[count - len(rows) : count]
@@ -197,12 +198,12 @@ class Supervisor:
 
     def _tested(self, departures: Float[np.ndarray, "step action"]) -> float:
         """The say that these departures from the start's actions vouch for. What was not used has
-        not been tested, and where limits are at stake, nor has what was used only for a moment."""
+        not been tested, and where limits are at stake, a moment's use tests little."""
         if self._discrete:
             return 2.0
-        rows = min(RECIPE.caution.held if self._fences else 1, len(departures))
-        held = sliding_window_view(departures * self._scale.gain, rows, axis=0).mean(-1)
-        return float(RECIPE.caution.vouched * abs(held).max())
+        recipe, sizes = RECIPE.caution, departures * self._scale.gain
+        held = sliding_window_view(sizes, min(recipe.held if self._fences else 1, len(sizes)), 0)
+        return max(np.multiply(recipe.vouched, [abs(held.mean(-1)).max(), abs(sizes).max()])).item()
 
     def _has_aim(self, model: Ensemble | None) -> bool:
         """While every step pays the same and none has failed, the start cannot be bettered."""
