@@ -73,7 +73,7 @@ class Ramp(gymnasium.Env):
 @pytest.fixture(scope="module")
 def point_mass():
     kwargs = {"d": 3, "target": [0.2, -0.3, 0.9]}
-    return run_of(mg.train("modelgrad/PointMass-v0", steps=350, env_kwargs=kwargs))
+    return run_of(mg.train("modelgrad/PointMass-v0", steps=500, env_kwargs=kwargs))
 
 
 @pytest.fixture(scope="module")

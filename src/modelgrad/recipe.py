@@ -112,7 +112,7 @@ class ModelRecipe(NamedTuple):
     runaway: float = 3.0  # a round is undone if the relative error grows this much
     log_spread: tuple[float, ...] = (-5.0, 2.0)  # the range of the predicted noise
     ripple: float = 0.02  # a one-hot state's chance below this is no possibility
-    reward_beta: float = 0.75  # of the reward's loss, which must not take a rare reward for noise
+    sparse: float = 0.3  # a reward is sparse if this share of the steps pay its median
     rare_rewards: float = 0.02  # the share at either end that the reward's unit leaves out,
     flat_rewards: float = 0.02  # unless that leaves less than this share of it
     jump: float = 5.0  # last rewards this many deviations out are learned apart from the others

@@ -158,7 +158,9 @@ class PredictionError:
     def _slowest_plausible(self, best: Scored) -> Scored:
         """Where the log cannot tell dead time from lag, dead time gives the safer controller."""
         bar = best.criterion + RECIPE.log.plausible
-        for column in np.flatnonzero(self._is_distinct[: len(self.replay.data.signals.actions)]):
+        for column in np.flatnonzero(
+            self._is_distinct[: len(self.replay.data.signals.actions)]
+        ).tolist():
             for _ in range(4):
                 later = self._delayed(best, column, 1 + best.cell.delays[column] // 8)
                 if later.criterion > bar:

@@ -73,9 +73,8 @@ class Fitter:
         model.dynamics.calibrate(self.replay, model.scaling, first)
         model.outcomes.calibrate(self.replay)
         parts = ["state"] + ["reward"] * model.reward_varies + ["end"] * model.terminates
-        if (parts, model.outcomes.jumps) != self._form:
-            self._form = parts, model.outcomes.jumps
-            self._parts, self._update = parts, Captured(self._descend, rough=True)
+        if (form := (parts, model.outcomes.jumps, model.outcomes.is_sparse)) != self._form:
+            self._form, self._parts, self._update = form, parts, Captured(self._descend, rough=True)
 
     def learn(self, updates: int, show: Callable[..., None] | None = None, fresh: int = 0) -> None:
         """One round with a falling rate, in which the last `fresh` steps get more than their share.

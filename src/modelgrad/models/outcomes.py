@@ -41,7 +41,7 @@ class Outcomes(nn.Module):
         self.register_buffer("highest", torch.zeros(()))
         self.register_buffer("jump", torch.zeros(()) if architecture.last_rewards else None)
         self.register_load_state_dict_post_hook(Outcomes._note_jump)
-        self.jumps = False
+        self.jumps = self.is_sparse = False
 
     def _note_jump(self, *_: object) -> None:
         # Known on the host, so that other tasks spend nothing on it.
@@ -52,6 +52,8 @@ class Outcomes(nn.Module):
         rewards, last = steps.rewards, steps.rewards[steps.ends > 0].abs()
         for bound, seen in zip((self.lowest, self.highest), rewards.aminmax(), strict=True):
             bound.copy_(seen + RECIPE.model.reward_headroom * (seen - rewards.median()))
+        # Where many rewards are one value, the others must not be taken for noise.
+        self.is_sparse = bool((rewards == rewards.median()).float().mean() > RECIPE.model.sparse)
         if self.jump is not None and len(last):
             self.jump.copy_(last.max() * (last.max() > RECIPE.model.jump))
             self._note_jump()
@@ -83,7 +85,7 @@ class Outcomes(nn.Module):
         self, real: PerStep, *step: Float[Tensor, "time row _"]
     ) -> tuple[PerStep, PerStep]:
         return loss_and_error(
-            self.reward_network(self.reward_inputs(*step)), real, RECIPE.model.reward_beta
+            self.reward_network(self.reward_inputs(*step)), real, 1.0 if self.is_sparse else 0.5
         )
 
     def end_loss(
