@@ -12,7 +12,7 @@ from tasks import FIRST_SEED, TASKS, Stopwatch, summary
 import modelgrad as mg
 
 
-def run(name: str, seed: int, every: int | None) -> Stopwatch:
+def run(name: str, seed: int, every: int | None, steady: bool) -> Stopwatch:
     """Score every round until the threshold is met, or else each `every` steps; and the last."""
     task = TASKS[name]
     watch = Stopwatch(task)
@@ -20,7 +20,7 @@ def run(name: str, seed: int, every: int | None) -> Stopwatch:
     def after_round(agent: mg.Agent) -> None:
         last = watch.curve[-1]["steps"] if watch.curve else 0
         due = agent.steps // every > last // every if every else not watch.reached
-        if due or agent.steps == task.budget:
+        if due or agent.steps >= (2 / 3 if steady else 1) * task.budget:
             watch.score(agent, agent.steps)
 
     mg.train(task.env, steps=task.budget, seed=seed, callback=after_round, **task.options)
@@ -33,15 +33,18 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--every", type=int, help="score each time this many steps have passed")
+    parser.add_argument("--steady", action="store_true", help="score each round in the last third")
     parser.add_argument("--curves", type=argparse.FileType("a"), help="a JSON Lines file to add to")
     options = parser.parse_args()
     for name in options.tasks:
-        task, steps, finals, seconds = TASKS[name], [], [], []
+        task, steps, finals, seconds, dips = TASKS[name], [], [], [], []
         for seed in range(options.first_seed, options.first_seed + options.seeds):
-            watch = run(name, seed, options.every)
+            watch = run(name, seed, options.every, options.steady)
             steps.append(watch.reached["steps"] if watch.reached else math.inf)
             finals.append(watch.curve[-1]["score"])
             seconds.append(watch.curve[-1]["seconds"])
+            late = [each["score"] for each in watch.curve if each["steps"] >= 2 / 3 * task.budget]
+            dips.append(min(late) / (max(late) or 1))
             if options.curves:
                 line = json.dumps({"task": name, "seed": seed, "curve": watch.curve})
                 print(line, file=options.curves, flush=True)
@@ -52,6 +55,8 @@ def main() -> None:
             f"{len(finals)} meet it, scoring {summary(finals, '.5g')}.",
             flush=True,
         )
+        if options.steady:
+            print(f"The worst late round scores {summary(dips, '.0%')} of the best.", flush=True)
 
 
 if __name__ == "__main__":

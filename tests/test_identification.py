@@ -9,6 +9,8 @@ import modelgrad as mg
 from modelgrad.analysis.accuracy import reward_pairs
 from modelgrad.data.replay import Replay
 from modelgrad.data.scaling import Scaling
+from modelgrad.identification.informativity import under_feedback
+from modelgrad.identification.levenberg_marquardt import usual_variance
 from modelgrad.identification.sensitivity import Cell
 from modelgrad.identification.shooting import Segments
 from modelgrad.identification.subspace import Autoregression
@@ -229,3 +231,17 @@ def test_changing_a_cells_form_keeps_what_it_predicts():
         np.testing.assert_allclose(
             segments.errors(other)[:, 60:], segments.errors(cell)[:, 60:], atol=1e-6
         )
+
+
+def test_a_few_wild_errors_hardly_change_the_usual_variance():
+    errors = np.random.default_rng(0).normal(0, 0.1, (5000, 1))
+    assert usual_variance(errors**2) == pytest.approx(0.01, rel=0.05)
+    errors[::100] *= 100
+    assert usual_variance(errors**2) == pytest.approx(0.01, rel=0.15)
+
+
+def test_a_smooth_test_signal_is_not_taken_for_feedback():
+    times, phases = np.arange(1000)[:, None], np.random.default_rng(0).uniform(0, 7, 14)
+    inputs = np.sin(times * np.arange(1, 15) * 0.0123 + phases).sum(1).round(4)
+    data = log({"y": lag(lag(inputs, 0.95), 0.9) + noise(1000, 0.001)}, {"u": inputs})
+    assert not under_feedback(data, Scaling.of(data))

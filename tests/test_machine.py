@@ -21,6 +21,7 @@ from made_up import Slider
 import modelgrad as mg
 from modelgrad.cli.commands import main
 from modelgrad.runs.folder import RunFolder
+from modelgrad.training.actor_critic import ActorCritic
 
 LIMITS = {"s0": (None, 70)}
 
@@ -255,3 +256,12 @@ def test_in_real_time_steps_go_on_while_it_learns():
 
     agent = mg.train(rig, steps=300, realtime=True, callback=wait_for_a_step)
     assert during[0] > rounds(agent)[0]["steps"] and len(rig.actions) == agent.steps == 300
+
+
+def test_a_policy_that_would_earn_less_than_the_start_is_not_kept(monkeypatch):
+    def spoil(self, updates):
+        self.policy.network.biases[-1].data -= 5
+
+    monkeypatch.setattr(ActorCritic, "learn", spoil)
+    agent = mg.train(Boiler(), steps=300, start=proportional, kind="rnn")
+    assert agent.predict([60.0], None)[0] == pytest.approx(50, abs=8)

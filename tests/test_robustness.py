@@ -99,6 +99,8 @@ def test_a_loop_that_rings_is_unusable_and_a_gentler_one_is_made(model, agent):
 
 def test_an_unstable_rig_is_called_so(agent):
     model = mg.fit(closed_loop(steps(800, 0), 1.1, 0.2, proportional=2), members=2, updates=300)
+    # A difference grows tenfold in log(10) / log(1.1) rows.
+    assert model.architecture.runaway == pytest.approx(24, abs=4)
     assert "The rig is unstable" in str(mg.control(model, **QUICK, **BOUNDS).trust)
     assert "unstable" not in str(agent.trust)
 

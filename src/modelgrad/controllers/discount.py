@@ -30,7 +30,7 @@ def _drifts(replay: Replay, horizon: int) -> bool:
     """Whether some state is still on its way after so many steps, as a swimmer's heading is."""
     states, rows = replay.data.states, replay.step_rows
     rows = rows[rows + horizon <= replay.last_rows[rows]]
-    near, far = (
-        np.median(abs(states[rows + n] - states[rows]), 0) for n in (horizon // 4, horizon)
-    )
+    # Lags of one length could all be whole periods of a gait.
+    lags = horizon - rows % (horizon // 4)
+    near, far = (np.median(abs(states[rows + n] - states[rows]), 0) for n in (lags // 4, lags))
     return bool((far > RECIPE.policy.drift * near).any())

@@ -78,7 +78,7 @@ class Relabelled(Replay):
         self._paid = goals.rewards(np.roll(self._achieved, -1, 0), self._desired)
         # An end at the goal would not have come with another.
         arrivals = self._paid[ended] > self._paid[np.setdiff1d(steps, ended)].max(initial=-np.inf)
-        self.unpack(self._table).ends[ended[arrivals]] = 0
+        self.unpack(self._table[None]).ends[0, ended[arrivals]] = 0
 
     def batches(
         self, rows: Int[np.ndarray, "update row"], before: int, after: int

@@ -22,6 +22,7 @@ OVERLAP = 4
 FEWEST_SCORED = 32
 # A small difference in standard units, and the share of an unstable rig's runs in which it grows.
 NUDGE, UNSTABLE_SHARE = 1e-3, 0.2
+SLOWEST_RUNAWAY = 100
 
 
 class Spans(NamedTuple):
@@ -154,7 +155,7 @@ class CrossValidation:
 
     def runaway(self, cell: Cell) -> int:
         """The rows in which a small difference grows tenfold in much of the log, or 0."""
-        segments = self.batch(cell.delays, horizon=min(self.spans.reach, 100), even=True)
+        segments = self.batch(cell.delays, horizon=SLOWEST_RUNAWAY, even=True)
         nudged = replace(segments, measured=segments.measured + NUDGE)
         gaps = np.nan_to_num(abs(nudged.errors(cell) - segments.errors(cell)), nan=1).max(2)
         grown = (np.maximum.accumulate(gaps, 1) > 10 * NUDGE).mean(0) > UNSTABLE_SHARE
