@@ -126,7 +126,7 @@ def test_a_critic_keeps_its_values_when_it_looks_further_and_never_looks_less_fa
         (500, 8, 9, False, 0.99),
         (1000, 4, 9, False, 0.995),
         (1000, 1, 9, False, 0.99),
-        (250, 16, 9, True, 0.995),
+        (50, 60, 9, True, 0.995),
         (1000, 4, 9000, False, 0.999),
     ],
 )

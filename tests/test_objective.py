@@ -28,7 +28,7 @@ def rollout(*states):
 def test_the_hazard_begins_at_the_edge_of_the_data_and_grows_with_the_models_error(sparse):
     def continues(model):
         hazard, ones = Hazard(model.dynamics), torch.ones(1, 3, 1)
-        hazard.take(model.replay())
+        hazard.take(model.replay(), 0.0)
         return hazard(ones, ones, rollout([0.0, 0], [5.0, 5], [20.0, 20]))[1].ravel()
 
     fitted, spoilt = sparse.ensemble, sparse.ensemble.snapshot()

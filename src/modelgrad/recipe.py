@@ -38,7 +38,8 @@ class ExploringRecipe(NamedTuple):
 
     hold: tuple[float, float] = (1.0, 40.0)  # steps for which a random action is held
     boldness: float = 1.6  # real noise over the policy's own, since small jitter averages out
-    calming: float = 0.85  # its factor after a round in which an episode failed,
+    calming: float = 0.85  # its factor after a round whose episodes failed
+    brief: int = 10  # within about so many steps,
     calmest: float = 0.5  # down to this share of it
     stall: int = 800  # steps in which no state mattered to the reward, before curiosity is tried
     gentle: float = 0.2  # the share of it that is left with earlier data
@@ -63,6 +64,9 @@ class CautionRecipe(NamedTuple):
     stride: float = 0.32  # and this share of the data's range away from any state in it
     longest_stride: float = 0.08  # but at most this share of the way from the start to a limit,
     least_margin: float = 0.025  # of which this share is always kept clear
+    slight: float = 0.008  # strides shrink for errors beyond this share of that way and a surprise,
+    least_reach: float = 0.25  # down to this share of themselves
+    escape: int = 5  # steps from an intervention on, whose states are no ground to go on from
     reserve: float = 0.4  # the share of an action's effect that safety must not count on
     stretch: float = 1.5  # the shield allows for the states moving this many times as far
     reaches: tuple[float, float] = (0.7, 0.4)  # of a stride, for a policy and for the last one
@@ -142,7 +146,6 @@ class PolicyRecipe(NamedTuple):
     quantities: int = 12
     discounts: tuple[float, ...] = (0.98, 0.99, 0.995)  # the last whose horizon is under
     view: tuple[float, float] = (0.21, 0.1)  # these shares of the longest episode, and of the data
-    cut_short: float = 4.0  # an episode that the task ended counts as this many times as long
     drift: float = 2.5  # a state drifts if it goes this much further in four times as long,
     far_discount: float = 0.999  # which calls for this discount, in place of the last
     learning_rate: tuple[float, ...] = (3e-3, 2e-3)

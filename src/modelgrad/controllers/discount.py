@@ -1,5 +1,7 @@
 """How far the critic looks, where the user does not say."""
 
+import math
+
 import numpy as np
 
 from modelgrad.data.goals import Relabelled
@@ -15,7 +17,10 @@ def discount_for(replay: Replay) -> float:
     recipe, data = RECIPE.policy, replay.data
     if isinstance(replay, Relabelled):
         return recipe.discounts[0]
-    longest = int((data.lengths * np.where(data.terminated, recipe.cut_short, 1)).max())
+    # While the task ends every episode, nobody knows how long one can last.
+    longest = (
+        math.inf if data.terminated[:-1].all() and data.terminated.any() else data.lengths.max()
+    )
     view = min(np.multiply(recipe.view, (longest, data.steps)))
     discount = max(
         (d for d in recipe.discounts if 1 / (1 - d) <= view), default=recipe.discounts[0]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from modelgrad.controllers.policy import Action, Observation
@@ -47,9 +47,14 @@ class Fences(nn.Module):
         limits: Float[np.ndarray, "2 state"],
         margin: Float[np.ndarray, " state"],
         reach: float,
+        escapes: Int[np.ndarray, " row"],
     ) -> None:
-        """From limits and a margin in the user's units. `reach` scales how far beyond the data."""
-        states, scale, recipe = model.data.states, model.scaling.states, RECIPE.caution
+        """From limits and a margin in the user's units. `reach` scales how far beyond the data.
+
+        The rows of narrow `escapes` show no safe ground to go on from.
+        """
+        scale, recipe = model.scaling.states, RECIPE.caution
+        states = np.delete(model.data.states, np.setdiff1d(escapes, model.data.first_rows), 0)
         visited = np.stack([states.min(0), states.max(0)])
         # The way from the first state to the nearest limit is the scale of the whole task.
         ways = abs(limits - states[0]).min(0)

@@ -55,7 +55,7 @@ class Return(Objective):
         self.centre = float(centre)
         self.forfeit.fill_((lost - centre) / self.unit * ends)
         for each in self.shaping:
-            each.take(replay)
+            each.take(replay, float(self.forfeit))
 
     def __call__(self, rollout: Rollout, scenario: Scenario) -> tuple[PerStep, PerStep]:
         model, states, actions = self.model, rollout.observations, rollout.actions

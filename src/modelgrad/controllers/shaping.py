@@ -27,7 +27,7 @@ class Shaping:
     # For the user, on what it did and why.
     note: str
 
-    def take(self, replay: Replay) -> None:
+    def take(self, replay: Replay, forfeit: float) -> None:
         """Follow the data."""
 
     def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
@@ -44,13 +44,16 @@ class Hazard(Shaping):
         self._middle, self._axes, self._rate = zeros(size), zeros(size, size), zeros(())
 
     @torch.no_grad()
-    def take(self, replay: Replay) -> None:
+    def take(self, replay: Replay, forfeit: float) -> None:
         recipe, shape = RECIPE.shaping, self.dynamics.architecture
         rows = replay.spread_rows(0, MOST_ROWS)
         rows = np.resize(rows, -(-len(rows) // shape.members) * shape.members)
         window = replay.unpack(*replay.batches(rows[None], shape.history, shape.horizon))
         error = self.dynamics.loss(window)[1][0].mean().nan_to_num(1).clamp(max=1)
-        self._rate.copy_(recipe.hazard + recipe.hazard_per_error * error)
+        # Where an end loses all, the hazard would be a wall. That suits only a reward with no slope.
+        rewards = window.rewards[shape.history]
+        weight = (rewards == rewards.median()).float().mean().clamp(min=1 - abs(forfeit))
+        self._rate.copy_(weight * (recipe.hazard + recipe.hazard_per_error * error))
         states = window.states[shape.history]
         least = recipe.least_variance * torch.eye(len(self._axes), device=states.device)
         self._middle.copy_(states.mean(0))

@@ -31,11 +31,12 @@ class Shield:
         model: Ensemble,
         policy: Policy,
         backup: Callable[[Carry], Action],
-        fences: Fences | None,
+        fences: Fences,
+        has_limits: bool,
         say: float,
     ) -> None:
         self.model, self.policy, self.backup, self.say = model, policy, backup, say
-        self.fences = fences
+        self.fences, self.has_limits = fences, has_limits
         self._history, size = max(policy.history, model.architecture.history), policy.head.size
         self._decide = Captured(self._forward)
         past = torch.zeros(self._history + 1, 1, model.dynamics.state_size + size + 1)
@@ -51,7 +52,9 @@ class Shield:
             slot.numpy()[:] = values
         actions, excesses = (each.numpy() for each in self._decide(*self._inputs))
         is_safe = excesses <= 0
-        return actions[is_safe.argmax()].copy() if is_safe.any() else advised, not is_safe[0]
+        return actions[
+            is_safe.argmax()
+        ].copy() if is_safe.any() else advised, self.has_limits and not is_safe[0]
 
     @torch.no_grad()
     def _forward(
@@ -66,12 +69,12 @@ class Shield:
                 2 * (noise > 0).float() - 1
             )
             action = (advised + (mean - advised).clamp(-self.say, self.say) + dither).clamp(-1, 1)
-        if not self.fences:
-            return action, action.new_zeros(1)
+        if not self.has_limits:  # then the policy only has no say where it has never been
+            return action, self.fences.novelty(past.states[-1:]).view(1)
         shares = (1.0,) if head.discrete else RECIPE.caution.concessions
         actions = torch.cat([torch.lerp(advised, action, share) for share in shares])
         # The way back may be new, but not the states that this action makes certain.
-        course, certain = self._course(past, actions, self.fences), 1 + self._history // 2
+        course, certain = self._course(past, actions), 1 + self._history // 2
         # The further a course leads, the more it may be off.
         stretched = torch.lerp(past.states[-1], course, RECIPE.caution.stretch)
         excess = self.fences.trespass(stretched).sum(0) + self.fences.novelty(course[:certain]).sum(
@@ -80,7 +83,7 @@ class Shield:
         return actions, excess.view(-1, len(actions)).sum(0)
 
     def _course(
-        self, past: Window, actions: Float[Tensor, "option action"], fences: Fences
+        self, past: Window, actions: Float[Tensor, "option action"]
     ) -> Float[Tensor, "time row state"]:
         """What each member expects, if the backup takes over after each of these actions."""
         dynamics, members = self.model.dynamics, self.model.architecture.members
@@ -91,7 +94,7 @@ class Shield:
             action = (
                 self.backup(carry)
                 if self.policy.head.discrete
-                else fences.weakened(self.backup(carry))
+                else self.fences.weakened(self.backup(carry))
             )
             states.append(state)
         return torch.stack(states)

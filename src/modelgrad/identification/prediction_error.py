@@ -105,7 +105,9 @@ class PredictionError:
     def _with_hidden_layer(self, orders: Sequence[Scored], width: int) -> Scored:
         """A linear cell spends order on a curve, so the lower orders are tried too."""
         best, penalty, is_curved = orders[-1], RECIPE.log.penalty, True
-        for linear in orders:
+        # On a short log fits are cheap, so each order from the lowest gets all the steps it needs.
+        is_short = self.replay.data.steps < RECIPE.log.batch
+        for linear in orders if is_short else reversed(orders):
             # A hidden layer that reads an integrator's level learns where the log happened to be.
             cell = self._with_integrators(linear).cell
             forms = [cell.hammerstein().widened(3, self.random)]
@@ -120,10 +122,10 @@ class PredictionError:
             # However little of the budget is left, the highest order has its turn.
             affordable = (each for each in forms if linear is orders[-1] or self.budget.spent < 1)
             found = _best([linear, *(self.fit(each, penalty) for each in affordable)])
-            if found.cell.width > 3 and self.budget.spent < 1:
+            if is_short and found.cell.width > 3 and self.budget.spent < 1:
                 # An unfinished fit would lose to a higher order, whose spare numbers fit anything.
                 found = _best([found, self.fit(found.cell, penalty / 20, RECIPE.log.longest_steps)])
-            if best.cell.width and found.criterion > best.criterion:
+            if is_short and best.cell.width and found.criterion > best.criterion:
                 break
             best, is_curved = _best([best, found]), found.cell.width > 3
         if not best.cell.width or self.budget.spent > 1:

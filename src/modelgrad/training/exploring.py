@@ -35,7 +35,9 @@ class Explorer:
         self.at_random = RandomActor(
             collector.journal.signals, self._chance, True, settings.exploration
         )
-        self._share, self._calm, self._ends = RECIPE.exploring.gentle if gentle else 1, 1.0, 0
+        self._share, self._calm = RECIPE.exploring.gentle if gentle else 1, 1.0
+        # The ends and the steps so far.
+        self._counts = np.zeros(2)
         self._curious: ActorCritic | None = None
         # Whether this round is the policy's, and whether it is curiosity's.
         self.follows_policy = self.is_curious = False
@@ -52,9 +54,10 @@ class Explorer:
             return self._acting(self._curious_policy(fitter), agent.scaling, 1)
         if not self.follows_policy:
             return self.at_random
-        # Noise that ends episodes keeps the policy from the states that it has earned.
-        ends, self._ends = self._ends, int(data.terminated.sum())
-        failed = self._ends > ends and objective.fears_ends
+        # Noise that ends episodes at once keeps the policy from the states that it has earned.
+        before, self._counts = self._counts, np.array([data.terminated.sum(), data.steps])
+        ends, steps = self._counts - before
+        failed = ends * recipe.brief > steps and objective.fears_ends
         self._calm = min(
             max(self._calm * recipe.calming ** (1 if failed else -1), recipe.calmest), 1
         )

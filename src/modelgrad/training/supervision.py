@@ -62,11 +62,8 @@ class Supervisor:
         # earns it again, as the machine may have changed, but its policy keeps what it had.
         self.say = RECIPE.caution.first_say
         self._earned = next((each["say"] for each in metrics[::-1] if "say" in each), 0)
-        self._fences = (
-            Fences(len(signals.states), len(signals.actions)).to(random.device)
-            if settings.limits
-            else None
-        )
+        self._fences = Fences(len(signals.states), len(signals.actions)).to(random.device)
+        self._has_limits = bool(settings.limits)
         self._caution, self._was_beyond = 1.0, False
         self._errors = [np.zeros(len(signals.states))]
         # For each step since now: what the start advised, and whether it had to take over.
@@ -79,8 +76,9 @@ class Supervisor:
         shield = None
         if model and policy and self._advice:
             backup = copy.deepcopy(self._surrogate).cpu()
-            fences = self._placed(copy.deepcopy(self._fences), model, RECIPE.caution.margins[0], 1)
-            shield = Shield(model, policy, backup, fences and fences.cpu(), self.say)
+            fences = copy.deepcopy(self._fences)
+            self._place(fences, model, RECIPE.caution.margins[0], 1)
+            shield = Shield(model, policy, backup, fences.cpu(), self._has_limits, self.say)
         say, kept = (
             self.say * self._has_aim(model),
             RECIPE.caution.persistence * (not self._discrete),
@@ -126,12 +124,13 @@ class Supervisor:
         ended = np.isin(rows + 1, data.last_rows[data.terminated]).any()
         expected = model is None or self._went_as_expected(model, data, rows)
         room = abs(data.states[rows + 1][:, None] - self.limits).min((0, 1))
+        matters = (self._errors[-1] > recipe.least_margin * room).any()
         if beyond and not self._was_beyond:
             self._caution *= recipe.widening
         self._was_beyond = beyond
         if beyond or (ended and not expected):
             self.say = max(self.say / recipe.growth**2, recipe.first_say)
-        elif not expected and (self._errors[-1] > recipe.least_margin * room).any():
+        elif not expected and (matters or not self._has_limits):
             self.say = max(self.say / recipe.growth, recipe.first_say)
         elif expected and np.mean(taken_over) < 0.5 and self._has_aim(model):
             departures = data.actions[rows] - self._advice[count - len(rows) : count]
@@ -145,13 +144,13 @@ class Supervisor:
         # A policy that only ever imitates the start.
         self._student: NetworkPolicy | None = None
         self._region = TrustRegion(self._surrogate, model.dynamics.change)
-        objective.shaping += [LimitPenalty(self._fences)] if self._fences else []
+        objective.shaping += [LimitPenalty(self._fences)] if self._has_limits else []
         if self._discrete:
             return World(model, replay, objective)
         objective.shaping += [self._region, MovePenalty()]
         return (
             ReservedWorld(model, replay, objective, self._fences)
-            if self._fences
+            if self._has_limits
             else World(model, replay, objective)
         )
 
@@ -175,7 +174,7 @@ class Supervisor:
         self._earned = max(self._earned, self.say)
         self._region.say.fill_(self._earned if len(self._rows) else 2.0)
         # The agent that is handed over goes hardly further than the real steps have.
-        self._placed(
+        self._place(
             self._fences,
             model,
             RECIPE.caution.margins[1 + is_last],
@@ -202,7 +201,9 @@ class Supervisor:
         if self._discrete:
             return 2.0
         recipe, sizes = RECIPE.caution, departures * self._scale.gain
-        held = sliding_window_view(sizes, min(recipe.held if self._fences else 1, len(sizes)), 0)
+        held = sliding_window_view(
+            sizes, min(recipe.held if self._has_limits else 1, len(sizes)), 0
+        )
         return max(np.multiply(recipe.vouched, [abs(held.mean(-1)).max(), abs(sizes).max()])).item()
 
     def _has_aim(self, model: Ensemble | None) -> bool:
@@ -249,14 +250,17 @@ class Supervisor:
         tolerated = np.maximum(RECIPE.caution.surprise * usual, RECIPE.caution.explained * changes)
         return bool((errors[0] <= tolerated + 1e-6).all())
 
-    def _placed(
-        self, fences: Fences | None, model: Ensemble, errors: float, reach: float
-    ) -> Fences | None:
-        if fences:
-            fences.place(
-                model,
-                self.limits,
-                errors * self._caution * np.median(self._errors[-5:], axis=0),
-                reach,
-            )
-        return fences
+    def _place(self, fences: Fences, model: Ensemble, errors: float, reach: float) -> None:
+        recipe, recent = RECIPE.caution, self._errors[-5:]
+        # Errors that grow as the frontier moves out show a system that curves away from its model.
+        ways = abs(self.limits - model.data.states[0]).min(0)
+        tolerated = np.maximum(
+            recipe.surprise * np.min(self._errors[1:] or recent, 0), recipe.slight * ways
+        )
+        reach *= np.clip(tolerated / (np.max(recent[-2:], 0) + 1e-12), recipe.least_reach, 1).min()
+        intervened = self._rows[np.flatnonzero(self._interventions[: len(self._rows)])]
+        escapes = (intervened[:, None] + np.arange(recipe.escape)).clip(
+            max=len(model.data.states) - 1
+        )
+        margin = errors * self._caution * np.median(recent, axis=0)
+        fences.place(model, self.limits, margin, reach, escapes.ravel())
