@@ -207,7 +207,7 @@ def main() -> None:
         rows = pd.DataFrame(
             joblib.Parallel(options.jobs)(joblib.delayed(trial)(task, s) for s in seeds)
         ).set_index("seed")
-        rows.loc["median"] = rows.median(numeric_only=True)
+        rows = pd.concat([rows, rows.median(numeric_only=True).to_frame("median").T])
         print(task, rows.to_string(float_format="{:.3f}".format), sep="\n", flush=True)
 
 

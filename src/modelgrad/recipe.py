@@ -50,13 +50,11 @@ class CautionRecipe(NamedTuple):
     """Learning from a start controller, or within limits. Actions span -1 to 1."""
 
     first_say: float = 0.02  # how far an action may at first differ from the start's
-    growth: float = 2.0  # its factor after a round that went as expected
-    # Up to this many times the difference that was held, or that was used for a moment.
+    # It may grow to this many times the difference that was held, or that was used for a moment.
     vouched: tuple[float, float] = (2.0, 1.1)
     held: int = 8  # steps for which it must have been held, where there are limits
-    surprise: float = (
-        2.0  # a round went otherwise if the model's error was this many times the usual,
-    )
+    growth: float = 2.0  # the say's factor after a round that went as expected
+    surprise: float = 2.0  # a round did not if its error was this many times the usual,
     explained: float = 0.3  # and more than this share of the states' change
     dither: float = 0.5  # the most that noise adds, as a share of the say
     persistence: float = 0.6  # how much of that noise carries over a step
@@ -72,7 +70,7 @@ class CautionRecipe(NamedTuple):
     reaches: tuple[float, float] = (0.7, 0.4)  # of a stride, for a policy and for the last one
     straying: float = 0.7  # what that distance again counts, in deviations past a limit
     # What the shield, a policy, and the last one keep clear of a limit, in errors of the model.
-    margins: tuple[float, ...] = (3.0, 3.5, 4.5)
+    margins: tuple[float, ...] = (3.0, 3.5, 7.0)
     widening: float = 1.5  # their factor each time that a limit is passed all the same
     # The shares of the way from the start's action to the policy's that the shield tries.
     concessions: tuple[float, ...] = (1.0, 0.9, 0.75, 0.5)
@@ -187,9 +185,7 @@ class ShapingRecipe(NamedTuple):
 
     familiar: float = 0.96  # the share of the data's states that bear no hazard
     hazard: float = 0.003  # the chance of an end at twice their squared distance from the mean,
-    hazard_per_error: float = (
-        0.15  # and this for the share of a step's change that the model misses
-    )
+    hazard_per_error: float = 0.15  # and this times the share of a change that the model misses
     least_variance: float = 0.001  # of the states in any direction
 
 

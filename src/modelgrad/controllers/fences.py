@@ -103,6 +103,12 @@ class Fences(nn.Module):
         return (distance - 1).relu()
 
 
+class WaryWorld(World):
+    """A good start controller leaves few steps in the hard states, so those get more rollouts."""
+
+    seeks = -1
+
+
 class ReservedWorld(World):
     """In some rollouts the actuators keep their reserve, and in some they are stronger."""
 

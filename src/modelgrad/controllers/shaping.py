@@ -50,14 +50,14 @@ class Hazard(Shaping):
         rows = np.resize(rows, -(-len(rows) // shape.members) * shape.members)
         window = replay.unpack(*replay.batches(rows[None], shape.history, shape.horizon))
         error = self.dynamics.loss(window)[1][0].mean().nan_to_num(1).clamp(max=1)
-        # Where an end loses all, the hazard would be a wall. That suits only a reward with no slope.
+        # Where an end loses all, the hazard would be a wall. That suits only a flat reward.
         rewards = window.rewards[shape.history]
         weight = (rewards == rewards.median()).float().mean().clamp(min=1 - abs(forfeit))
         self._rate.copy_(weight * (recipe.hazard + recipe.hazard_per_error * error))
         states = window.states[shape.history]
         least = recipe.least_variance * torch.eye(len(self._axes), device=states.device)
         self._middle.copy_(states.mean(0))
-        self._axes.copy_(torch.linalg.cholesky(states.T.cov() + least).inverse().T)
+        self._axes.copy_(torch.linalg.cholesky(states.double().T.cov() + least).inverse().T)
         self._axes /= self._remoteness(states).quantile(recipe.familiar).sqrt() + 1e-3
 
     def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:

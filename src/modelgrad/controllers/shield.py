@@ -52,9 +52,8 @@ class Shield:
             slot.numpy()[:] = values
         actions, excesses = (each.numpy() for each in self._decide(*self._inputs))
         is_safe = excesses <= 0
-        return actions[
-            is_safe.argmax()
-        ].copy() if is_safe.any() else advised, self.has_limits and not is_safe[0]
+        action = actions[is_safe.argmax()].copy() if is_safe.any() else advised
+        return action, self.has_limits and not is_safe[0]
 
     @torch.no_grad()
     def _forward(
@@ -69,7 +68,7 @@ class Shield:
                 2 * (noise > 0).float() - 1
             )
             action = (advised + (mean - advised).clamp(-self.say, self.say) + dither).clamp(-1, 1)
-        if not self.has_limits:  # then the policy only has no say where it has never been
+        if not self.has_limits:  # then all that counts is whether this state is new
             return action, self.fences.novelty(past.states[-1:]).view(1)
         shares = (1.0,) if head.discrete else RECIPE.caution.concessions
         actions = torch.cat([torch.lerp(advised, action, share) for share in shares])

@@ -76,6 +76,8 @@ class World:
     """A model and an objective. Each row of a batch stays with one member of the ensemble."""
 
     from_starts = RECIPE.policy.from_starts[0]
+    # 1 if some rollouts start ahead of the best real rewards, and -1 if ahead of the worst.
+    seeks = 1
 
     def __init__(self, model: Ensemble, replay: Replay, objective: Objective) -> None:
         self.model, self.objective, self.carry_size = model, objective, model.dynamics.carry_size
@@ -86,7 +88,7 @@ class World:
         """Follow the model after it has learned from new data."""
         self.replay, states = replay, self.model.data.states
         self.objective.take(replay)
-        self._promising = promising_rows(replay.data)
+        self._promising = promising_rows(replay.data, self.seeks)
         low, high = self.model.scaling.states.standardize(np.stack([states.min(0), states.max(0)]))
         for fence, edge, side in ((self._lowest, low, -1), (self._highest, high, 1)):
             fence.fill_(side * FARTHEST_HIDDEN)
@@ -125,7 +127,7 @@ class World:
         return fenced, fenced if state is carry else state
 
 
-def promising_rows(data: Trajectories, count: int = 2000) -> Int[np.ndarray, " row"]:
+def promising_rows(data: Trajectories, sign: int = 1, count: int = 2000) -> Int[np.ndarray, " row"]:
     """Steps in proportion to the square of how much more than usual was earned soon after.
 
     A rare reward has no slope from afar, so values must spread out from where it was found.
@@ -135,7 +137,7 @@ def promising_rows(data: Trajectories, count: int = 2000) -> Int[np.ndarray, " r
         return rows[:0]
     weights = discount ** np.arange(round(3 / (1 - discount)))
     ahead = np.convolve(data.rewards[rows] - data.rewards[rows].mean(), weights[::-1])[-len(rows) :]
-    totals = (ahead.clip(0) ** 2).cumsum()
+    totals = ((sign * ahead).clip(0) ** 2).cumsum()
     return (
         rows[totals.searchsorted(np.linspace(0, totals[-1], count + 1)[1:])]
         if totals[-1]

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -72,9 +73,8 @@ class PredictionError:
         weights += fit.freedom - (cell.reads == 0).sum()
         # No real rig is of finite order, so a long log must not be charged less for its size.
         charge = max(math.log(len(errors)), RECIPE.log.least_charge * len(errors))
-        charge = charge * weights * (3 if overfits else 1) + RECIPE.log.bend_evidence * bool(
-            cell.width
-        )
+        charge *= weights * (3 if overfits else 1)
+        charge += RECIPE.log.bend_evidence * bool(cell.width)
         return Scored(cell, misfit(errors) + charge, penalty)
 
     def actions_matter(self, best: Scored) -> bool:
@@ -160,9 +160,8 @@ class PredictionError:
     def _slowest_plausible(self, best: Scored) -> Scored:
         """Where the log cannot tell dead time from lag, dead time gives the safer controller."""
         bar = best.criterion + RECIPE.log.plausible
-        for column in np.flatnonzero(
-            self._is_distinct[: len(self.replay.data.signals.actions)]
-        ).tolist():
+        actions = range(len(self.replay.data.signals.actions))
+        for column in compress(actions, self._is_distinct):
             for _ in range(4):
                 later = self._delayed(best, column, 1 + best.cell.delays[column] // 8)
                 if later.criterion > bar:

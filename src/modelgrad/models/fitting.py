@@ -39,11 +39,8 @@ class Fitter:
         self.model, self.random, self.metrics = model.to(random.device), random, list(metrics)
         wideness = max(1, model.architecture.width // RECIPE.model.width)
         usual = RECIPE.model.deep_batch if model.architecture.is_deep else RECIPE.model.batch
-        self.goals, self.batch, self.rate = (
-            goals,
-            batch or usual,
-            rate or RECIPE.model.rate / wideness,
-        )
+        self.batch, self.rate = batch or usual, rate or RECIPE.model.rate / wideness
+        self.goals = goals
         self.updates = metrics[-1]["update"] if metrics else 0
         networks = {
             "state": model.dynamics,
@@ -110,14 +107,9 @@ class Fitter:
     def median_error(self) -> float:
         """Of the state model on held-out steps, which a few impacts do not change."""
         shape, rows = self.model.architecture, held_out_rows(self.replay, 400)
-        errors = self.model.dynamics.loss(
-            self.replay.window(rows, shape.history, shape.horizon).repeated(shape.members)
-        )[1][0]
-        return (
-            errors.view(shape.members, -1)[self.replay.holders[rows], range(len(rows))]
-            .median()
-            .item()
-        )
+        window = self.replay.window(rows, shape.history, shape.horizon).repeated(shape.members)
+        errors = self.model.dynamics.loss(window)[1][0].view(shape.members, -1)
+        return errors[self.replay.holders[rows], range(len(rows))].median().item()
 
     def _rows(self, updates: int, fresh: int) -> Int[np.ndarray, "update row"]:
         steps, random = self.replay.step_rows, self.random.numpy

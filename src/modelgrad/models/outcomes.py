@@ -27,11 +27,8 @@ class Outcomes(nn.Module):
         self, signals: Signals, architecture: Architecture, generator: torch.Generator
     ) -> None:
         super().__init__()
-        states, members, width = (
-            len(signals.states),
-            architecture.members,
-            architecture.outcome_width or architecture.width,
-        )
+        states, members = len(signals.states), architecture.members
+        width = architecture.outcome_width or architecture.width
         inputs = 2 * states + len(signals.actions) + len(signals.disturbances)
         sizes = [inputs, width, width, 2]
         self.reward_network = Network(sizes, generator, members, gated=True, scale=0.6)

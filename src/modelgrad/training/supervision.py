@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from modelgrad import options
 from modelgrad.analysis.forecast import imagined_returns
 from modelgrad.compute.runtime import Random
-from modelgrad.controllers.fences import OUTWARD, Fences, ReservedWorld
+from modelgrad.controllers.fences import OUTWARD, Fences, ReservedWorld, WaryWorld
 from modelgrad.controllers.imitation import (
     Surrogate,
     policy_imitation,
@@ -148,11 +148,9 @@ class Supervisor:
         if self._discrete:
             return World(model, replay, objective)
         objective.shaping += [self._region, MovePenalty()]
-        return (
-            ReservedWorld(model, replay, objective, self._fences)
-            if self._has_limits
-            else World(model, replay, objective)
-        )
+        if self._has_limits:
+            return ReservedWorld(model, replay, objective, self._fences)
+        return WaryWorld(model, replay, objective)
 
     def prepare(
         self, model: Ensemble, replay: Replay, policy: NetworkPolicy, is_new: bool, is_last: bool
@@ -204,7 +202,8 @@ class Supervisor:
         held = sliding_window_view(
             sizes, min(recipe.held if self._has_limits else 1, len(sizes)), 0
         )
-        return max(np.multiply(recipe.vouched, [abs(held.mean(-1)).max(), abs(sizes).max()])).item()
+        used = abs(held.mean(-1)).max(), abs(sizes).max()
+        return float(np.multiply(recipe.vouched, used).max())
 
     def _has_aim(self, model: Ensemble | None) -> bool:
         """While every step pays the same and none has failed, the start cannot be bettered."""
