@@ -120,7 +120,7 @@ def test_returns_are_those_of_the_records(point_mass):
         return list(zip(mark.x, mark.y, strict=True))
 
     assert points(curve["In training"]) == [(120, -30)]
-    assert points(curve["Test"]) == [(200, -8)]
+    assert points(curve["Test"]) == [(500, -8)]
     assert points(training["Stretches"]) == [(-3, -1)]
     assert points(test["Episodes"]) == [(-9, -6)]
     assert rewards["In training"].y[0] == pytest.approx(point_mass.data.returns[0] / 50)
