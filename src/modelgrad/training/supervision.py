@@ -257,9 +257,8 @@ class Supervisor:
             recipe.surprise * np.min(self._errors[1:] or recent, 0), recipe.slight * ways
         )
         reach *= np.clip(tolerated / (np.max(recent[-2:], 0) + 1e-12), recipe.least_reach, 1).min()
-        intervened = self._rows[np.flatnonzero(self._interventions[: len(self._rows)])]
-        escapes = (intervened[:, None] + np.arange(recipe.escape)).clip(
-            max=len(model.data.states) - 1
-        )
+        # Where the start stays in charge for long, it shows that the ground is safe after all.
+        onsets = np.diff(self._interventions[: len(self._rows)], prepend=0) > 0
+        escapes = self._rows[onsets, None] + np.arange(recipe.escape)
         margin = errors * self._caution * np.median(recent, axis=0)
-        fences.place(model, self.limits, margin, reach, escapes.ravel())
+        fences.place(model, self.limits, margin, reach, escapes[escapes < len(model.data.states)])
