@@ -258,7 +258,13 @@ class Supervisor:
         )
         reach *= np.clip(tolerated / (np.max(recent[-2:], 0) + 1e-12), recipe.least_reach, 1).min()
         # Where the start stays in charge for long, it shows that the ground is safe after all.
-        onsets = np.diff(self._interventions[: len(self._rows)], prepend=0) > 0
-        escapes = self._rows[onsets, None] + np.arange(recipe.escape)
+        steps, intervened = (
+            np.arange(len(self._rows)),
+            np.array(self._interventions[: len(self._rows)], bool),
+        )
+        lasted = steps - np.maximum.accumulate(np.where(intervened, -1, steps))
+        escapes = self._rows[intervened & (lasted <= recipe.look_ahead), None] + np.arange(
+            recipe.escape
+        )
         margin = errors * self._caution * np.median(recent, axis=0)
         fences.place(model, self.limits, margin, reach, escapes[escapes < len(model.data.states)])
