@@ -4,13 +4,15 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import extending, types
-from numba.core import cgutils
+from numba.core import cgutils, config
 
 _FEATURES = binding.get_host_cpu_features()
 # Floats in one vector register, and how many vectors a tile's row spans without spilling.
 LANES, SPAN = (16, 4) if _FEATURES.get("avx512f") else (8, 2)
 # Whether two bfloat16 products take the time of one in float32. Only AMD's cores are that quick.
-HAS_PAIRS = bool(_FEATURES.get("avx512bf16") and _FEATURES.get("sse4a"))
+# LLVM cannot do without the instruction, so Numba must be compiling for this very CPU.
+_IS_HOST = config.CPU_NAME is None and config.CPU_FEATURES is None  # type: ignore[attr-defined]
+HAS_PAIRS = bool(_IS_HOST and _FEATURES.get("avx512bf16") and _FEATURES.get("sse4a"))
 
 # Callers leave out the first argument, which Numba supplies.
 intrinsic: Any = extending.intrinsic
