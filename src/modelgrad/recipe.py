@@ -65,6 +65,9 @@ class CautionRecipe(NamedTuple):
     slight: float = 0.008  # strides shrink for errors beyond this share of that way and a surprise,
     least_reach: float = 0.25  # down to this share of themselves
     escape: int = 5  # steps from an intervention on, whose states are no ground to go on from
+    chance_error: float = (
+        2.0  # the shield expects what the model just missed, past this many errors
+    )
     reserve: float = 0.4  # the share of an action's effect that safety must not count on
     stretch: float = 1.5  # the shield allows for the states moving this many times as far
     reaches: tuple[float, float] = (0.7, 0.4)  # of a stride, for a policy and for the last one

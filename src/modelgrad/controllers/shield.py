@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from modelgrad.compute.capture import Captured
 from modelgrad.controllers.fences import Fences
@@ -34,12 +35,14 @@ class Shield:
         fences: Fences,
         has_limits: bool,
         say: float,
+        usual_error: Float[Tensor, " state"],
     ) -> None:
         self.model, self.policy, self.backup, self.say = model, policy, backup, say
         self.fences, self.has_limits = fences, has_limits
+        self._chance_error = RECIPE.caution.chance_error * usual_error
         self._history, size = max(policy.history, model.architecture.history), policy.head.size
         self._decide = Captured(self._forward)
-        past = torch.zeros(self._history + 1, 1, model.dynamics.state_size + size + 1)
+        past = torch.zeros(self._history + 2, 1, model.dynamics.state_size + size + 1)
         self._inputs = [past, torch.zeros(1, size), torch.zeros(1, size)]
         # Recorded now, so that no environment waits for it.
         self._decide(*self._inputs)
@@ -47,7 +50,7 @@ class Shield:
     def __call__(self, episode: Episode, advised: Flat, noise: Flat) -> tuple[Flat, bool]:
         """The policy's action as far as it has a say, or one nearer the advised as safety demands.
         The flag says that it did."""
-        past = episode.past(self._history, self.model.scaling)
+        past = episode.past(self._history + 1, self.model.scaling)
         for slot, values in zip(self._inputs, (past, advised, noise), strict=True):
             slot.numpy()[:] = values
         actions, excesses = (each.numpy() for each in self._decide(*self._inputs))
@@ -88,8 +91,10 @@ class Shield:
         dynamics, members = self.model.dynamics, self.model.architecture.members
         carry = dynamics.start(past.repeated(members * len(actions)))
         action, states = actions.repeat(members, 1), []
+        drift = pad(self._drift(past), (0, dynamics.architecture.latent))
         for _ in range(RECIPE.caution.look_ahead + self._history):
             carry, state = dynamics.step(carry, action, action[:, :0])
+            carry, state = carry + drift, state + drift[:, : dynamics.state_size]
             action = (
                 self.backup(carry)
                 if self.policy.head.discrete
@@ -97,3 +102,12 @@ class Shield:
             )
             states.append(state)
         return torch.stack(states)
+
+    def _drift(self, past: Window) -> Float[Tensor, "1 state"]:
+        """What the model missed of the last step, beyond chance. It may well go on missing that:
+        a runaway shows in this way some steps before it is too late."""
+        dynamics, before = self.model.dynamics, past.between(None, -1)
+        each = before.repeated(self.model.architecture.members)
+        predicted = dynamics.step(dynamics.start(each), each.actions[-1], each.disturbances[-1])[1]
+        missed = (past.states[-1] - predicted.mean(0)) * before.valid[-1]
+        return missed - missed.clamp(-self._chance_error, self._chance_error)

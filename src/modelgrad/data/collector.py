@@ -23,8 +23,8 @@ Actor = Callable[
     [Float[np.ndarray, "env state"], Int[np.ndarray, " env"]], Float[np.ndarray, "env action"]
 ]
 
-# No model or policy of an environment looks further back.
-RECALLED = max(RECIPE.model.longest_lag, RECIPE.model.history)
+# No model or policy of an environment looks further back, even from the last step.
+RECALLED = 1 + max(RECIPE.model.longest_lag, RECIPE.model.history)
 
 
 @dataclass

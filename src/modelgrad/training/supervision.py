@@ -78,7 +78,8 @@ class Supervisor:
             backup = copy.deepcopy(self._surrogate).cpu()
             fences = copy.deepcopy(self._fences)
             self._place(fences, model, RECIPE.caution.margins[0], 1)
-            shield = Shield(model, policy, backup, fences.cpu(), self._has_limits, self.say)
+            usual = torch.from_numpy(_usual_error(model)).float()
+            shield = Shield(model, policy, backup, fences.cpu(), self._has_limits, self.say, usual)
         say, kept = (
             self.say * self._has_aim(model),
             RECIPE.caution.persistence * (not self._discrete),
@@ -244,8 +245,7 @@ class Supervisor:
         changes = (
             (window.states[history + 1] - window.states[history]).square().mean(0).sqrt().numpy()
         )
-        held_out = free_runs(model, horizon=1)
-        usual = held_out.error(held_out.predicted)[0]
+        usual = _usual_error(model)
         tolerated = np.maximum(RECIPE.caution.surprise * usual, RECIPE.caution.explained * changes)
         return bool((errors[0] <= tolerated + 1e-6).all())
 
@@ -268,3 +268,9 @@ class Supervisor:
         )
         margin = errors * self._caution * np.median(recent, axis=0)
         fences.place(model, self.limits, margin, reach, escapes[escapes < len(model.data.states)])
+
+
+def _usual_error(model: Ensemble) -> Float[np.ndarray, " state"]:
+    """Of one held-out step, in standard units."""
+    runs = free_runs(model, horizon=1)
+    return runs.error(runs.predicted)[0]
