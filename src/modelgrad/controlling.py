@@ -24,6 +24,7 @@ from modelgrad.deployment.safeguards import check_settings, for_network, for_reg
 from modelgrad.errors import InputError
 from modelgrad.model import Model
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.selection import widest_layer
 from modelgrad.progress import recording
 from modelgrad.recipe import RECIPE
 from modelgrad.regulating import learn_regulator
@@ -45,7 +46,9 @@ def control(model: Model, **options: Any) -> Agent:
         raise InputError(f"This model is unusable. {trust.reasons[0]} {trust.experiment}")
     check_settings(model.signals, settings)
     width = policy_width(model.signals, settings)
-    random = Random(settings.seed, choose_device(settings.device, width))
+    random = Random(
+        settings.seed, choose_device(settings.device, widest_layer(model.signals, settings))
+    )
     imagined, critic = model.ensemble.snapshot(random.device), None
     metrics: Metrics = []
     asked = (getattr(settings, name) is not None for name in REGULATOR_OPTIONS)

@@ -6,7 +6,7 @@ from modelgrad.compute.runtime import Random, choose_device, learning
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError
 from modelgrad.model import Model
-from modelgrad.models.selection import FEWEST_STEPS, default_width, fit_environment
+from modelgrad.models.selection import FEWEST_STEPS, fit_environment, widest_layer
 from modelgrad.settings import FitSettings
 
 
@@ -24,7 +24,7 @@ def fit(data: Trajectories, **options: Any) -> Model:
     if data.steps < FEWEST_STEPS:
         need = f"Too few rows: fit needs {FEWEST_STEPS} steps, and has {data.steps}."
         raise InputError(" ".join([need, *notes]))
-    width = settings.width or default_width(data.signals)
+    width = widest_layer(data.signals, settings)
     random = Random(settings.seed, choose_device(settings.device, width))
     with learning(settings.eager):
         if data.signals.interface is None:

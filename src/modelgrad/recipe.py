@@ -24,7 +24,7 @@ class RoundsRecipe(NamedTuple):
     effort: float = 0.5  # updates grow with a round's length to this power
     first_check: float = 150.0  # steps before the kind of model is first questioned
     check_growth: float = 1.6  # the data grows by this factor until it is questioned again
-    mature: int = 4000  # steps after the objective last changed, the policy's rate falls
+    mature: int = 8000  # steps after the objective last changed, the policy's rate falls
     decay: float = 0.75  # with the steps to this power,
     averaging: float = 0.3  # and the agent's weights go only this share of the way to each round's
     offline: int = 6  # the first round's updates are this many times more with earlier data
@@ -92,13 +92,15 @@ class CautionRecipe(NamedTuple):
 class ModelRecipe(NamedTuple):
     """An environment's ensemble, and fitting by Adam."""
 
-    width: int = 64  # hidden units at first, and twice as many past each of these `quantities`
-    quantities: tuple[int, ...] = (32, 128)  # of states and actions
+    width: int = 64  # hidden units at first,
+    widest: tuple[int, int] = (128, 256)  # and at most: up to, and past,
+    quantities: int = 32  # this many states and actions
+    full_rank: int = 128  # past so many states, the linear path
+    rank: int = 16  # has only this rank
     # From these steps on, with this held-out error, the model gains a layer, and then doubles.
     growth: tuple[tuple[int, float], ...] = ((1500, 0.005), (5000, 0.015))
     overfit: float = 2.5  # unless that error is this many times the one in training
     curved: float = 0.7  # or more than this share of a linear fit's, as where it is noise
-    widest: int = 256
     refit: int = 4000  # updates for a model that has grown
     history: int = 4  # rows that the observer of an `rnn` looks back
     latent: int = 8  # its hidden numbers
@@ -107,7 +109,7 @@ class ModelRecipe(NamedTuple):
     updates: tuple[int, ...] = (3000, 20_000)
     batch: int = 32  # rows for each member
     deep_batch: int = 64  # once the model has gained a layer,
-    deep_effort: float = 0.6  # and then a round has this share of the updates
+    deep_effort: float = 0.6  # and then, or with a rank, a round has this share of the updates
     rate: float = 0.01  # at the smallest width; a wider network takes it in proportion more gently
     weight_decay: float = 0.01
     recent: float = 0.25  # the share of a batch from the newest steps, where the policy now goes
@@ -147,8 +149,7 @@ class PolicyRecipe(NamedTuple):
     quantities: int = 12
     discounts: tuple[float, ...] = (0.98, 0.99, 0.995)  # the last whose horizon is under
     view: tuple[float, float] = (0.21, 0.1)  # these shares of the longest episode, and of the data
-    drift: float = 2.5  # a state drifts if it goes this much further in four times as long,
-    far_discount: float = 0.999  # which calls for this discount, in place of the last
+    far_discount: float = 0.999  # in place of the last, where no episode ever ends
     learning_rate: tuple[float, ...] = (3e-3, 2e-3)
     horizon: tuple[int, ...] = (16, 8)  # a large task's model holds for fewer steps
     rows: tuple[int, ...] = (32, 64)  # in a batch
@@ -156,9 +157,8 @@ class PolicyRecipe(NamedTuple):
     wanted_spread: float = 0.4  # on a large task it is tuned toward this spread of the policy,
     temper: float = 0.3  # each round by their ratio to this power,
     boldest: float = 7.0  # up to this many times itself, and down by the square of the rate's fall
-    relayed: float = 0.6  # the share of rollouts that go on from where the last update's ended,
-    relay_error: float = 0.025  # while the model's median error is less than this
-    promising: float = 0.25  # the share that start ahead of the best real rewards,
+    relayed: float = 0.8  # the share of rollouts that go on from where the last update's ended
+    promising: float = 0.1  # the share that start ahead of the best real rewards,
     foresight: float = 0.95  # as this discount finds them
     longest_episode: int = 200  # imagined without a critic
     # Rollouts that start where an episode did: with a critic, without.
@@ -175,7 +175,7 @@ class PolicyRecipe(NamedTuple):
     loss_scale: float = 0.125  # brings a usual gradient under the norm at which Adam clips
     tests: int = 4  # batches on which the old and the new policy are compared after a round
     setback: float = 0.25  # the round is undone if it lost more than this many typical rewards
-    critic_rate: float = 5.0  # as a multiple of the policy's
+    critic_rate: float = 2.5  # as a multiple of the policy's
     polyak: float = 0.1  # how far the critic's slow copy follows in each update
     value_unit: float = 0.3  # a typical value, over that of a typical reward earned for ever
     updates: Mapping[str, int] = _by_method(gradient=1500, mpc=1000, cem=100, reinforce=1000)
@@ -190,6 +190,7 @@ class ShapingRecipe(NamedTuple):
     hazard: float = 0.003  # the chance of an end at twice their squared distance from the mean,
     hazard_per_error: float = 0.15  # and this times the share of a change that the model misses
     least_variance: float = 0.001  # of the states in any direction
+    axes: int = 64  # only so many of the directions count, those in which the states vary most
 
 
 class GoalRecipe(NamedTuple):

@@ -5,8 +5,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from modelgrad.compute.network import ridge
 from modelgrad.data.replay import Window
-from modelgrad.models.dynamics import ridge
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.free_run import MOST_ROWS, FreeRuns, held_out_rows
 

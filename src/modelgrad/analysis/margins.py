@@ -78,17 +78,28 @@ def loops(
 
 def margins(response: Complex[np.ndarray, " frequency"]) -> Margins:
     """Of a stable loop. Where no change would upset it, a margin is infinite."""
-    import control  # slow to import
-
-    data = abs(response), np.angle(response, deg=True), FREQUENCIES
-    gains, phases, _, _, crossovers, _ = control.stability_margins(data, returnall=True)
+    course = np.stack(
+        [np.log(abs(response) + 1e-300), np.unwrap(np.angle(response)), np.log(FREQUENCIES)]
+    )
+    _, angles, crossovers = _at_zeros(course[0], course)
+    sizes, turns, _ = _at_zeros(np.sin(course[1]), course)
+    gains, phases = np.exp(-sizes[np.cos(turns) < 0]), np.degrees(angles) % 360 - 180
     # The response is real at either end, where no crossing is found.
     ends = response[[0, -1]]
     gains = np.append(gains, 1 / abs(ends[ends.real < -abs(ends.imag)]))
-    delays = np.radians(phases % 360) / crossovers
+    delays = np.radians(phases % 360) / np.exp(crossovers)
     return Margins(
         *(
             float(each.min(initial=np.inf))
             for each in (np.maximum(gains, 1 / gains), abs(phases), delays)
         )
     )
+
+
+def _at_zeros(
+    values: Float[np.ndarray, " frequency"], course: Float[np.ndarray, "figure frequency"]
+) -> Float[np.ndarray, "figure zero"]:
+    """The course, interpolated wherever the values change their sign."""
+    (places,) = np.nonzero(np.diff(values > 0))
+    shares = values[places] / (values[places] - values[places + 1])
+    return course[:, places] + shares * np.diff(course)[:, places]

@@ -104,16 +104,13 @@ def run_tests(world: RigWorld, regulator: Regulator) -> LoopTest:
         course, world.history, np.random.default_rng(0), noisy[:, None]
     )
     rollout = imagine(world, regulator, scenario, None)
-    memory = world.start(regulator, scenario)[2]
-    for observation in rollout.observations[:-1]:
-        memory = regulator(observation, memory, None).memory
     carries = rollout.carries[..., : model.dynamics.carry_size]
     linear = loops(
         model.dynamics,
         regulator,
         carries[-1, ~noisy],
         rollout.observations[-1, ~noisy],
-        memory[~noisy],
+        rollout.memory[~noisy],
     )
 
     def states_of(rollout: Rollout) -> Float[np.ndarray, "time row state"]:

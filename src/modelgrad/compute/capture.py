@@ -19,6 +19,8 @@ Rerun = Callable[[], Sequence[Tensor]]
 
 # While a function is first run: what `as_python` hands its calls to.
 _handler: ContextVar[Callable[..., Tensor] | None] = ContextVar("handler", default=None)
+# And on a CPU, what records it.
+RECORDER: ContextVar[Any] = ContextVar("recorder", default=None)
 
 
 class Captured:
@@ -120,12 +122,12 @@ def _detached(function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 @contextmanager
-def _handing_to(handler: Callable[..., Tensor]) -> Iterator[None]:
-    token = _handler.set(handler)
+def _setting(variable: ContextVar, value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _handler.reset(token)
+        variable.reset(token)
 
 
 def _cpu_program(
@@ -133,8 +135,8 @@ def _cpu_program(
 ) -> tuple[Sequence[Tensor], Rerun]:
     if not (module := engine()):
         return _eager(function, inputs)
-    recorder = module.Recorder()
-    with _handing_to(recorder.call):
+    recorder = module.Recorder(rough)
+    with _setting(_handler, recorder.call), _setting(RECORDER, recorder):
         results, program = module.record(function, inputs, recorder)
     if program is None:
         return results, partial(_detached, function, inputs)
@@ -154,7 +156,7 @@ def _cuda_graph(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[
 
     stream.wait_stream(torch.cuda.current_stream())
     with _tensor_cores():
-        with torch.cuda.stream(stream), _handing_to(noted):
+        with torch.cuda.stream(stream), _setting(_handler, noted):
             first = _detached(function, inputs)
         if python_calls:  # a graph cannot hold them
             torch.cuda.current_stream().wait_stream(stream)

@@ -16,7 +16,8 @@ class Network(nn.Module):
     """SiLU layers beside a linear path. The rows of the input are split evenly among the members.
 
     `gain` scales the last layer's first weights, so that a new network is close to its linear path,
-    and `scale` those of the others.
+    and `scale` those of the others. With a `rank`, the linear path gives so many numbers, which
+    the last layer reads along with the hidden units.
     With `reach`, the layers see each input level off at that size, so they never extrapolate far.
     If `gated`, the first layer is multiplied by a linear map of the input: products of states and
     actions are the commonest thing in physics, and plain layers need much data to imitate them.
@@ -32,6 +33,7 @@ class Network(nn.Module):
         reach: float | None = None,
         gated: bool = False,
         scale: float = 1.0,
+        rank: int = 0,
     ) -> None:
         super().__init__()
 
@@ -42,9 +44,12 @@ class Network(nn.Module):
         self.reach, self.weights, self.biases = reach, nn.ParameterList(), nn.ParameterList()
         for layer, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
             hidden = layer < len(sizes)
-            self.weights.append(drawn(inputs, outputs, scale if hidden else gain))
+            self.weights.append(
+                drawn(inputs + rank * (not hidden), outputs, scale if hidden else gain)
+            )
             self.biases.append(drawn(1, outputs, 0.5 if hidden else 0.0))
-        self.linear = nn.Parameter(drawn(sizes[0], sizes[-1], 0.0)) if linear_path else None
+        self.rank, ends = rank, rank or sizes[-1]
+        self.linear = nn.Parameter(drawn(sizes[0], ends, 0.0)) if linear_path else None
         self.gate = nn.ParameterList()
         if gated:
             self.gate += [torch.full((members, 1, sizes[1]), 0.5), drawn(sizes[0], sizes[1], 0.5)]
@@ -63,11 +68,36 @@ class Network(nn.Module):
             hidden = silu(torch.baddbmm(layer_bias, hidden, layer_weight))
             if self.gate and layer == 0:
                 hidden = hidden * torch.baddbmm(self.gate[0], seen, self.gate[1])
-        direct = bias if self.linear is None else torch.baddbmm(bias, split, self.linear)
+        direct: Tensor = bias
+        if self.linear is not None and self.rank:
+            hidden = torch.cat([torch.bmm(split, self.linear), hidden], -1)
+        elif self.linear is not None:
+            direct = torch.baddbmm(bias, split, self.linear)
         outputs = torch.baddbmm(direct, hidden, weight)
         if interleaved:
             outputs = outputs.unflatten(1, (len(inputs), -1)).transpose(0, 1)
         return outputs.reshape(*inputs.shape[:-1], -1)
+
+    @torch.no_grad()
+    def start_linear(
+        self,
+        member: int,
+        inputs: Float[Tensor, "row input"],
+        targets: Float[Tensor, "row target"],
+        strength: float,
+    ) -> None:
+        """Fit a member's linear path to these first outputs, or to their main directions."""
+        assert self.linear is not None
+        size = targets.shape[1]
+        if not self.rank:
+            self.linear[member, :, :size], self.biases[-1][member, :, :size] = ridge(
+                inputs, targets, strength
+            )
+            return
+        main = torch.linalg.svd(targets, full_matrices=False)[2][: self.rank]
+        self.linear[member, :, : len(main)], bias = ridge(inputs, targets @ main.T, strength)
+        self.weights[-1][member, : len(main), :size] = main
+        self.biases[-1][member, :, :size] = bias @ main
 
     @torch.no_grad()
     def convert_inputs(self, gain: ArrayLike, shift: ArrayLike) -> None:
@@ -77,7 +107,12 @@ class Network(nn.Module):
         readers += [(self.gate[1], self.gate[0])] if self.gate else []
         readers += [] if self.linear is None else [(self.linear, self.biases[-1])]
         for weight, bias in readers:
-            bias += shifts[None] @ weight[:, : len(gains)]
+            moved = shifts[None] @ weight[:, : len(gains)]
+            bias += (
+                moved @ self.weights[-1][:, : self.rank]
+                if self.rank and weight is self.linear
+                else moved
+            )
             weight[:, : len(gains)] *= gains[:, None]
 
     @torch.no_grad()
@@ -98,3 +133,14 @@ def frozen(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         module.requires_grad_(True)
+
+
+def ridge(
+    inputs: Float[Tensor, "row input"], targets: Float[Tensor, "row target"], strength: float = 1e-6
+) -> tuple[Float[Tensor, "input target"], Float[Tensor, " target"]]:
+    """The weights and the bias of a least-squares fit, with a slight pull of the weights to 0."""
+    x, y = inputs.double(), targets.double()
+    centred = x - x.mean(0)
+    gram = centred.T @ centred / len(x) + strength * torch.eye(x.shape[1], device=x.device)
+    weights = torch.linalg.solve(gram, centred.T @ y / len(x))
+    return weights.to(inputs.dtype), (y.mean(0) - x.mean(0) @ weights).to(inputs.dtype)

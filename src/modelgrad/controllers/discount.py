@@ -8,7 +8,7 @@ from modelgrad.data.goals import Relabelled
 from modelgrad.data.replay import Replay
 from modelgrad.recipe import RECIPE
 
-# A drift is judged by so many whole episodes at least.
+# A task is taken to have no end after so many whole episodes.
 FEWEST_EPISODES = 3
 
 
@@ -26,16 +26,5 @@ def discount_for(replay: Replay) -> float:
         (d for d in recipe.discounts if 1 / (1 - d) <= view), default=recipe.discounts[0]
     )
     endless = not data.terminated.any() and len(data.lengths) > FEWEST_EPISODES
-    if discount == recipe.discounts[-1] and endless and _drifts(replay, round(1 / (1 - discount))):
-        return recipe.far_discount
-    return discount
-
-
-def _drifts(replay: Replay, horizon: int) -> bool:
-    """Whether some state is still on its way after so many steps, as a swimmer's heading is."""
-    states, rows = replay.data.states, replay.step_rows
-    rows = rows[rows + horizon <= replay.last_rows[rows]]
-    # Lags of one length could all be whole periods of a gait.
-    lags = horizon - rows % (horizon // 4)
-    near, far = (np.median(abs(states[rows + n] - states[rows]), 0) for n in (lags // 4, lags))
-    return bool((far > RECIPE.policy.drift * near).any())
+    # With no end to fear, a gait can go slowly wrong, as a swimmer's heading does.
+    return recipe.far_discount if endless and discount == recipe.discounts[-1] else discount

@@ -18,7 +18,7 @@ from modelgrad.controllers.world import World
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.selection import default_width, quantities
+from modelgrad.models.selection import quantities
 from modelgrad.recipe import RECIPE
 from modelgrad.settings import BY_GRADIENT, MethodSettings
 
@@ -47,9 +47,7 @@ def is_hard(model: Ensemble) -> bool:
 
 
 def policy_width(signals: Signals, settings: MethodSettings) -> int:
-    return settings.width or max(
-        default_width(signals), RECIPE.model.width * (1 + is_large(signals))
-    )
+    return settings.width or RECIPE.model.width * (1 + is_large(signals))
 
 
 def resolved(settings: Chosen, signals: Signals) -> Chosen:

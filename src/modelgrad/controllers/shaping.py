@@ -41,7 +41,8 @@ class Hazard(Shaping):
 
     def __init__(self, dynamics: Dynamics) -> None:
         size, zeros, self.dynamics = dynamics.state_size, dynamics.change.new_zeros, dynamics
-        self._middle, self._axes, self._rate = zeros(size), zeros(size, size), zeros(())
+        self._axes = zeros(size, min(size, RECIPE.shaping.axes))
+        self._middle, self._rate = zeros(self._axes.shape[1]), zeros(())
 
     @torch.no_grad()
     def take(self, replay: Replay, forfeit: float) -> None:
@@ -55,17 +56,23 @@ class Hazard(Shaping):
         weight = (rewards == rewards.median()).float().mean().clamp(min=1 - abs(forfeit))
         self._rate.copy_(weight * (recipe.hazard + recipe.hazard_per_error * error))
         states = window.states[shape.history]
-        least = recipe.least_variance * torch.eye(len(self._axes), device=states.device)
-        self._middle.copy_(states.mean(0))
-        self._axes.copy_(torch.linalg.cholesky(states.double().T.cov() + least).inverse().T)
-        self._axes /= self._remoteness(states).quantile(recipe.familiar).sqrt() + 1e-3
+        centred = (states - states.mean(0)) / len(states) ** 0.5
+        _, deviations, directions = torch.linalg.svd(centred, full_matrices=False)
+        axes = (directions.T / (deviations.square() + recipe.least_variance).sqrt())[
+            :, : recipe.axes
+        ]
+        self._axes.zero_()[:, : axes.shape[1]] = axes
+        self._middle.copy_(states.mean(0) @ self._axes)
+        edge = self._remoteness(states).quantile(recipe.familiar).sqrt() + 1e-3
+        self._axes /= edge
+        self._middle /= edge
 
     def __call__(self, rewards: PerStep, continues: PerStep, rollout: Rollout) -> Scored:
         beyond = (self._remoteness(rollout.observations[1:]) - 1).relu()
         return rewards, continues / (1 + self._rate * beyond)
 
     def _remoteness(self, states: Float[Tensor, "*row state"]) -> Float[Tensor, "*row 1"]:
-        return ((states - self._middle) @ self._axes).square().sum(-1, keepdim=True)
+        return (states @ self._axes - self._middle).square().sum(-1, keepdim=True)
 
 
 class Curiosity(Shaping):

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from modelgrad.compute.runtime import Random
+from modelgrad.compute.scan import scan
 from modelgrad.controllers.policy import Action, Memory, Observation, Policy
 from modelgrad.data.replay import Replay
 from modelgrad.data.trajectories import Trajectories
@@ -154,16 +155,17 @@ def imagine(
     start: tuple[Carry, Observation, Memory] | None = None,
 ) -> Rollout:
     """Let the policy act in the model. Gradients pass from step to step if `through_model`."""
-    carry, observation, memory = start or world.start(policy, scenario)
-    carries, observations, actions, outputs = [carry], [observation], [], []
-    for time, exogenous in enumerate(scenario.exogenous):
-        action, memory, output = policy(observation, memory, None if noise is None else noise[time])
+
+    def step(
+        carry: Carry, observation: Observation, memory: Memory, exogenous: Inputs, *draw: Action
+    ) -> tuple[Tensor, ...]:
+        action, memory, outputs = policy(observation, memory, draw[0] if draw else None)
         with torch.set_grad_enabled(through_model and torch.is_grad_enabled()):
             carry, observation = world.step(carry, action, exogenous)
-        memory = memory if through_model else memory.detach()
-        carries.append(carry)
-        observations.append(observation)
-        actions.append(action)
-        outputs.append(output)
-    stack = torch.stack
-    return Rollout(stack(carries), stack(observations), stack(actions), stack(outputs), memory)
+        return carry, observation, memory if through_model else memory.detach(), action, outputs
+
+    inputs = [scenario.exogenous] if noise is None else [scenario.exogenous, noise]
+    carries, observations, memories, actions, outputs = scan(
+        step, start or world.start(policy, scenario), inputs, policy.parameters()
+    )
+    return Rollout(carries, observations, actions, outputs, memories[-1])

@@ -70,8 +70,8 @@ class Signals:
 
     def one_hot(self, role: str) -> list[range]:
         """The places of each column that has levels."""
-        ends = accumulate(each.width for each in self.columns(role))
-        pairs = zip(self.columns(role), ends, strict=True)
+        columns = self.columns(role)
+        pairs = zip(columns, accumulate(each.width for each in columns), strict=True)
         return [range(end - each.width, end) for each, end in pairs if each.levels]
 
     def bounds(self, role: str) -> Float[np.ndarray, "2 place"]:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from modelgrad.models.dynamics import ridge
+from modelgrad.compute.network import ridge
 
 Matrix = Float[np.ndarray, "_ _"]
 

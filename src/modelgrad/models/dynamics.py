@@ -34,6 +34,8 @@ class Architecture:
     depth: int = 2
     # Hidden units for the reward and the end, if not `width`.
     outcome_width: int = 0
+    # The rank of the linear path beside the state model's layers, unless it is full.
+    rank: int = 0
     # Whether the end's network can also tell what an end pays.
     last_rewards: bool = False
     # If any, the hidden numbers are simply so many past changes of state, and past actions.
@@ -156,14 +158,3 @@ class Dynamics(nn.Module):
     def relative(self, change: Float[Tensor, "*row state"]) -> Float[Tensor, "*row state"]:
         """A change of state in units of the typical one."""
         return change / self.change.clamp(min=1e-6)
-
-
-def ridge(
-    inputs: Float[Tensor, "row input"], targets: Float[Tensor, "row target"], strength: float = 1e-6
-) -> tuple[Float[Tensor, "input target"], Float[Tensor, " target"]]:
-    """The weights and the bias of a least-squares fit, with a slight pull of the weights to 0."""
-    x, y = inputs.double(), targets.double()
-    centred = x - x.mean(0)
-    gram = centred.T @ centred / len(x) + strength * torch.eye(x.shape[1], device=x.device)
-    weights = torch.linalg.solve(gram, centred.T @ y / len(x))
-    return weights.to(inputs.dtype), (y.mean(0) - x.mean(0) @ weights).to(inputs.dtype)

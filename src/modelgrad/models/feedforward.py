@@ -14,7 +14,7 @@ from modelgrad.compute.network import Network
 from modelgrad.data.replay import Replay, Window
 from modelgrad.data.scaling import Conversion, Scaling
 from modelgrad.data.signals import Signals
-from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State, ridge
+from modelgrad.models.dynamics import Architecture, Carry, Dynamics, State
 from modelgrad.models.gaussian import loss_and_error, mean_and_log_spread
 from modelgrad.models.invariants import Invariants
 from modelgrad.recipe import RECIPE
@@ -32,7 +32,14 @@ class FeedForward(Dynamics):
         super().__init__(signals, architecture)
         inputs = self.carry_size + sum(self.input_sizes)
         sizes = [inputs, *[architecture.width] * architecture.depth, 2 * self.state_size]
-        self.network = Network(sizes, generator, architecture.members, gated=True, scale=0.6)
+        self.network = Network(
+            sizes,
+            generator,
+            architecture.members,
+            rank=architecture.rank,
+            gated=True,
+            scale=0.6,
+        )
         self.invariants = Invariants(self.state_size)
         groups, numeric = [1] * self.state_size, torch.ones(self.state_size)
         for group in reversed(signals.one_hot("states")):
@@ -51,16 +58,16 @@ class FeedForward(Dynamics):
             self.change.lerp_(torch.ones_like(self.change), 1 - self.numeric)
         else:
             self.invariants.find(replay.window(replay.step_rows, 0, 0).states[0], self.change)
-        if first and self.network.linear is not None:
+        if first:
             for member in range(self.architecture.members):
                 seen = replay.window(
                     replay.step_rows[replay.holders[replay.step_rows] != member],
                     self.architecture.history,
                     1,
                 )
-                weights, bias = ridge(self.inputs(seen), self.target(seen), RECIPE.model.ridge)
-                self.network.linear[member, :, : self.state_size] = weights
-                self.network.biases[-1][member, :, : self.state_size] = bias
+                self.network.start_linear(
+                    member, self.inputs(seen), self.target(seen), RECIPE.model.ridge
+                )
 
     def convert(self, conversion: Conversion) -> None:
         self.network.convert_inputs(*conversion)

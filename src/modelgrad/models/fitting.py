@@ -16,7 +16,6 @@ from modelgrad.data.goals import Goals, Relabelled
 from modelgrad.data.replay import Window
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
-from modelgrad.models.free_run import held_out_rows
 from modelgrad.models.outcomes import PerStep
 from modelgrad.recipe import RECIPE
 
@@ -37,7 +36,9 @@ class Fitter:
     ) -> None:
         """A model that has been fitted before comes with its `metrics`."""
         self.model, self.random, self.metrics = model.to(random.device), random, list(metrics)
-        wideness = max(1, model.architecture.width // RECIPE.model.width)
+        # A step of Adam moves a unit in proportion to the numbers that it reads.
+        read = max(model.architecture.width, 2 * model.dynamics.state_size)
+        wideness = max(1, read // RECIPE.model.width)
         usual = RECIPE.model.deep_batch if model.architecture.is_deep else RECIPE.model.batch
         self.batch, self.rate = batch or usual, rate or RECIPE.model.rate / wideness
         self.goals = goals
@@ -102,14 +103,6 @@ class Fitter:
         """The state model's of late, on the rows that are "train" or "held_out"."""
         errors = [each.get(f"state_{rows}") for each in self.metrics[-3:]]
         return float(np.mean([each for each in errors if each is not None] or [math.inf]))
-
-    @torch.no_grad()
-    def median_error(self) -> float:
-        """Of the state model on held-out steps, which a few impacts do not change."""
-        shape, rows = self.model.architecture, held_out_rows(self.replay, 400)
-        window = self.replay.window(rows, shape.history, shape.horizon).repeated(shape.members)
-        errors = self.model.dynamics.loss(window)[1][0].view(shape.members, -1)
-        return errors[self.replay.holders[rows], range(len(rows))].median().item()
 
     def _rows(self, updates: int, fresh: int) -> Int[np.ndarray, "update row"]:
         steps, random = self.replay.step_rows, self.random.numpy

@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from modelgrad.compute.network import Network
+from modelgrad.compute.network import Network, ridge
 from modelgrad.data.replay import Replay, Window
 from modelgrad.data.scaling import Scaling
 from modelgrad.data.signals import Signals
-from modelgrad.models.dynamics import BOUND, Architecture, Carry, Dynamics, State, ridge
+from modelgrad.models.dynamics import BOUND, Architecture, Carry, Dynamics, State
 
 # Dry friction is a tanh this steep, of a speed whose typical size is 1.
 SHARP = 10.0

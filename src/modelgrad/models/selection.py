@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
+from modelgrad.compute.network import ridge
 from modelgrad.compute.runtime import Random
 from modelgrad.data.goals import Goals
 from modelgrad.data.replay import Replay
 from modelgrad.data.signals import Signals
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.errors import InputError
-from modelgrad.models.dynamics import Architecture, Dynamics, ridge
+from modelgrad.models.dynamics import Architecture, Dynamics
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.feedforward import FeedForward
 from modelgrad.models.fitting import Fitter
@@ -23,7 +24,7 @@ from modelgrad.models.free_run import free_runs
 from modelgrad.models.recurrent import Recurrent
 from modelgrad.progress import progress
 from modelgrad.recipe import RECIPE
-from modelgrad.settings import FitSettings, ModelSettings
+from modelgrad.settings import FitSettings, MethodSettings, ModelSettings
 
 FEWEST_STEPS = 20
 
@@ -55,14 +56,15 @@ def quantities(signals: Signals) -> int:
     return len(signals.columns("states")) + len(signals.actions)
 
 
-def default_width(signals: Signals) -> int:
-    return RECIPE.model.width * 2 ** sum(quantities(signals) > n for n in RECIPE.model.quantities)
+def widest_layer(signals: Signals, settings: MethodSettings | ModelSettings) -> int:
+    return max(settings.width or 0, len(signals.states))
 
 
 def grown(fitter: Fitter, settings: ModelSettings) -> Architecture | None:
     """A larger model, if there are the steps for one, and this one misses even those it saw."""
     model, shape, recipe = fitter.model, fitter.model.architecture, RECIPE.model
-    may_widen = not settings.width and shape.width == default_width(model.signals) < recipe.widest
+    is_wide = quantities(model.signals) > recipe.quantities
+    may_widen = not settings.width and shape.width < recipe.widest[is_wide]
     if not isinstance(model.dynamics, FeedForward) or (shape.is_deep and not may_widen):
         return None
     (steps, error), held_out = recipe.growth[shape.is_deep], fitter.error("held_out")
@@ -70,19 +72,25 @@ def grown(fitter: Fitter, settings: ModelSettings) -> Architecture | None:
         return None
     if _against_linear(model.dynamics, fitter.replay) > recipe.curved:
         return None
-    return replace(shape, width=2 * shape.width) if shape.is_deep else replace(shape, depth=3)
+    widens = may_widen and (shape.is_deep or is_wide)
+    return replace(shape, width=shape.width * (1 + widens), depth=3)
 
 
 @torch.no_grad()
 def _against_linear(dynamics: FeedForward, replay: Replay) -> float:
-    """The network's squared error over that of least squares, as a geometric mean of the states."""
+    """The network's squared error over that of least squares, as a geometric mean of the states.
+
+    It is the median error, since neither foresees an impact.
+    """
     shape = dynamics.architecture
     window = replay.window(replay.spread_rows(0, RECIPE.model.plenty), shape.history, 1)
     inputs, targets = dynamics.inputs(window), dynamics.target(window)
     weights, bias = ridge(inputs, targets)
     learned = dynamics.network(inputs.repeat(shape.members, 1)).view(shape.members, len(inputs), -1)
     predictions = learned.mean(0)[:, : dynamics.state_size], inputs @ weights + bias
-    ours, theirs = (((each - targets).square().mean(0) + 1e-3).log().mean() for each in predictions)
+    ours, theirs = (
+        ((each - targets).square().median(0)[0] + 1e-3).log().mean() for each in predictions
+    )
     return math.exp(ours - theirs)
 
 
@@ -105,7 +113,7 @@ def architecture_for(
     if lags:
         latent = lags[0] * states + lags[1] * len(data.signals.actions)
         shapes["rnn"] = {"lags": list(lags), "history": max(lags), "latent": latent}
-    width = settings.width or default_width(data.signals)
+    width = settings.width or RECIPE.model.width
     stretch = min(data.steps // 2, 25 if data.steps < 2000 else 50)
     return Architecture(
         kind,
@@ -113,6 +121,7 @@ def architecture_for(
         width,
         stretch,
         outcome_width=min(width, RECIPE.model.width),
+        rank=RECIPE.model.rank * (states > RECIPE.model.full_rank),
         last_rewards=True,
         **shapes[kind],
     )

@@ -7,9 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from modelgrad.compute.network import Network
+from modelgrad.compute.network import Network, ridge
 from modelgrad.data.replay import Replay
-from modelgrad.models.dynamics import ridge
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.models.feedforward import FeedForward
 from modelgrad.models.gaussian import spread_output
@@ -39,7 +38,7 @@ def _shrink(
 ) -> None:
     """The network's outputs are the means of the targets, and then their spreads."""
     members, size, held = len(network.weights[0]), targets.shape[1], holders >= 0
-    if not held.any() or network.linear is None:
+    if not held.any() or network.linear is None or network.rank:
         return
     fits = [ridge(inputs[holders != m], targets[holders != m], 1e-7) for m in range(members)]
     weights, biases = map(torch.stack, zip(*fits, strict=True))

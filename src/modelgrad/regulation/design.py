@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float
 
+from modelgrad.compute.network import ridge
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.gradient import Gradient, Hyperparameters
 from modelgrad.controllers.methods import SMALL_LAYERS, Learner, new_learner
 from modelgrad.controllers.world import imagine
-from modelgrad.models.dynamics import ridge
 from modelgrad.models.ensemble import Ensemble
 from modelgrad.recipe import RECIPE
 from modelgrad.regulation.linear import (

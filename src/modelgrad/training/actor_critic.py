@@ -72,9 +72,7 @@ class ActorCritic:
         if self.critic:
             self.critic.convert(old.states.from_units(states), rewards.from_units(old.rewards))
             self.critic.look_further(self.settings.discount or discount_for(fitter.replay))
-        # A poor model's long rollouts end up where only the model can go.
-        is_close = fitter.median_error() < RECIPE.policy.relay_error
-        self.learner.relay.share.fill_(RECIPE.policy.relayed * is_close)
+        self.learner.relay.share.fill_(RECIPE.policy.relayed)
 
     def learn(self, updates: int) -> None:
         """The longer the policy has learned, the less a round moves it."""

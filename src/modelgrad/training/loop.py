@@ -20,7 +20,7 @@ from modelgrad.deployment.safeguards import check_settings, for_network, safe_ac
 from modelgrad.envs.interface import Environment, opened
 from modelgrad.envs.vector import Vector
 from modelgrad.errors import InputError, import_extra
-from modelgrad.models.selection import FEWEST_STEPS, default_width
+from modelgrad.models.selection import FEWEST_STEPS, widest_layer
 from modelgrad.progress import progress
 from modelgrad.runs.live import LiveRun
 from modelgrad.settings import TrainSettings
@@ -91,7 +91,7 @@ def train(
             and (settings.method, settings.kind) == ("gradient", "auto")
         )
         steps, settings = settings.steps, settings if tabular else resolved(settings, signals)
-        width = settings.width or default_width(signals)
+        width = widest_layer(signals, settings)
         device = "cpu" if direct else choose_device(settings.device, width)
         journal, saved = (
             run.begin(signals, settings, overwrite, given.names)

@@ -61,7 +61,8 @@ class Modeller:
         return fitter
 
     def _learn(self, fitter: Fitter, updates: float, fresh: int = 0) -> None:
-        share = RECIPE.model.deep_effort if fitter.model.architecture.is_deep else 1
+        shape = fitter.model.architecture
+        share = RECIPE.model.deep_effort if shape.is_deep or shape.rank else 1
         fitter.learn(round(share * updates), fresh=fresh)
         if self.careful:
             shrink(fitter.model, fitter.replay)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -13,13 +13,15 @@ from torch import Tensor
 
 from modelgrad.compute.replay import kernels
 from modelgrad.compute.replay.kernels import Op
-from modelgrad.compute.replay.program import Program
-from modelgrad.compute.replay.rewriting import Step, fused, paired
+from modelgrad.compute.replay.program import Buffer, Instruction, Program
+from modelgrad.compute.replay.rewriting import Step, buffers, fused, hoisted, paired
 from modelgrad.compute.replay.simd import HAS_PAIRS
 from modelgrad.compute.runtime import spare_threads
 
 # Multiplications that make up for starting a thread.
 WORK_PER_THREAD = 2**27
+# Divides the parts of a loop. Nothing is moved across it.
+_BORDER = Instruction(lambda: lambda: None, [], [], kept=True)
 
 
 def link(program: Program, rough: bool = False) -> Callable[[], None]:
@@ -40,6 +42,41 @@ def link(program: Program, rough: bool = False) -> Callable[[], None]:
             call()
 
     return run
+
+
+def link_loop(
+    program: Program, turn: int, paces: Mapping[Buffer, int], times: int, rough: bool
+) -> list[Callable[[], None]]:
+    """The instructions before the `turn` run for each time in order, and the others in reverse.
+
+    Each buffer in `paces` moves on by so many numbers from one time to the next.
+    """
+    program.instructions.insert(turn, _BORDER)
+    needed = program.needed()
+    once, each_time = hoisted(list(paired(needed)) if rough and HAS_PAIRS else needed, paces)
+    steps = fused([*once, _BORDER, *each_time], program.constant(1.0))
+    first, second = (index for index, step in enumerate(steps) if step[0] is _BORDER)
+    parts = steps[:first], steps[first + 1 : second], steps[second + 1 :]
+    before, onward, back = ({b for step in part for b in buffers(step)} for part in parts)
+    paces = dict(paces)
+    for buffer in (before & (onward | back)) | (onward & back):
+        if buffer.memory is None:
+            if buffer not in before:  # the way back needs each time's own
+                paces[buffer] = buffer.size
+            buffer.memory = torch.empty(
+                buffer.size * (1 if buffer in before else times), dtype=torch.float32
+            )
+    _allocate(steps)
+
+    def repeated(part: Sequence[Step], order: range) -> Int[np.ndarray, "instruction 5 4"]:
+        now, later = _encode(part), _encode(part, paces)
+        return (now + np.multiply.outer(order, later - now)).reshape(-1, 5, 4)
+
+    codes = (
+        np.concatenate([_encode(parts[0]), repeated(parts[1], range(times))]),
+        repeated(parts[2], range(times)[::-1]),
+    )
+    return [partial(lambda run, _owners: run(), _runner(code), steps) for code in codes]
 
 
 def _runner(code: Int[np.ndarray, "instruction 5 4"]) -> Callable[[], None]:
@@ -63,23 +100,25 @@ def _runner(code: Int[np.ndarray, "instruction 5 4"]) -> Callable[[], None]:
 
 def _allocate(steps: Sequence[Step]) -> None:
     """Hand memory on as soon as a buffer is done with, so that the program stays in the cache."""
-    used = [[v.buffer for each in step for v in (*each.outputs, *each.inputs)] for step in steps]
-    last_use = {b: index for index, buffers in enumerate(used) for b in buffers if b.memory is None}
+    used = list(map(buffers, steps))
+    last_use = {b: index for index, needed in enumerate(used) for b in needed if b.memory is None}
     free: dict[int, list[Tensor | None]] = defaultdict(list)
-    for index, buffers in enumerate(used):
-        for buffer in buffers:
+    for index, needed in enumerate(used):
+        for buffer in needed:
             if buffer.memory is None:
                 spare = free[buffer.size]
                 buffer.memory = (
                     spare.pop() if spare else torch.empty(buffer.size, dtype=torch.float32)
                 )
-        for buffer in buffers:
+        for buffer in needed:
             if last_use.get(buffer) == index:
                 del last_use[buffer]
                 free[buffer.size].append(buffer.memory)
 
 
-def _encode(steps: Iterable[Step]) -> Int[np.ndarray, "instruction 5 4"]:
+def _encode(
+    steps: Iterable[Step], shifts: Mapping[Buffer, int] | None = None
+) -> Int[np.ndarray, "instruction 5 4"]:
     numbers: list[int] = []
     for step in steps:
         if len(step) > 1:
@@ -88,6 +127,7 @@ def _encode(steps: Iterable[Step]) -> Int[np.ndarray, "instruction 5 4"]:
             numbers += (int(op), *outputs[0].shape)  # type: ignore[arg-type]
             for buffer, offset, _, (batch, row, column) in (*outputs, *inputs):
                 assert buffer.memory is not None
+                offset += shifts.get(buffer, 0) if shifts else 0
                 numbers += (buffer.memory.data_ptr() + 4 * offset, 4 * batch, 4 * row, 4 * column)
             numbers += (0, 0, 0, 0) * (3 - len(inputs))
             if op is Op.MATMUL or op is Op.PAIRED_MATMUL:

@@ -126,6 +126,9 @@ class Program:
         if bias is None:
             bias = self.arranged(self.constant(0.0), out.shape[-1:], (1,))
         bias = bias.expand(out.shape)
+        if math.prod(b.shape) == 1:
+            self.map(Op.MUL_ADD, out, [a, b._replace(shape=(), strides=()), bias])
+            return
         b, bias = (
             view
             if view.strides[-1] == 1
@@ -140,11 +143,10 @@ class Program:
         read: set[Buffer] = set()
         kept = []
         for instruction in reversed(self.instructions):
-            for view in instruction.outputs:
-                if instruction.kept or view.buffer.memory is not None or view.buffer in read:
-                    read.update([each.buffer for each in instruction.inputs])
-                    kept.append(instruction)
-                    break
+            written = [view.buffer for view in instruction.outputs]
+            if instruction.kept or any(b.memory is not None or b in read for b in written):
+                read.update([each.buffer for each in instruction.inputs])
+                kept.append(instruction)
         return kept[::-1]
 
 

@@ -5,7 +5,8 @@ handed back to PyTorch, so any function of fixed shapes can be recorded.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -87,9 +88,10 @@ class Unrecordable(Exception):
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, rough: bool = False) -> None:
+        """If `rough`, the factors of large products may be rounded to bfloat16."""
         super().__init__()
-        self.program = Program()
+        self.program, self.rough = Program(), rough
         self.obstacle: Exception | None = None
         self._paused = False
         self._buffers: WeakKeyDictionary[Any, Buffer] = WeakKeyDictionary()
@@ -110,13 +112,30 @@ class Recorder(TorchDispatchMode):
 
     def call(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Run a function unwatched, and record only the call."""
-        self._paused = True
-        try:
+        with self.paused():
             result = function(*tensors)
             self._attempt(self._hand_back, function, tensors, {}, result)
+        return result
+
+    def run(self, program: Callable[[], None], written: Sequence[Tensor]) -> None:
+        """Run another program, here and in every replay. Its memory outlives this one."""
+        program()
+        with self.paused():
+            views = list(map(self.view, written))
+        self.program.emit(Instruction(lambda: program, views, [], kept=True))
+
+    def made_any_of(self, other: "Recorder") -> bool:
+        """Whether another recording has read a tensor that, in a replay, is only scratch space."""
+        shared = (self._buffers.get(storage) for storage in other._buffers)
+        return any(buffer and buffer.memory is None for buffer in shared)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
         finally:
             self._paused = False
-        return result
 
     def _attempt(self, method: Callable[..., None], *operation: Any) -> None:
         try:

@@ -3,6 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
+from operator import not_
 
 from modelgrad.compute.replay.kernels import CHUNK, Op
 from modelgrad.compute.replay.program import Buffer, Instruction, View
@@ -15,6 +17,25 @@ WORTH_PAIRING = 16, 128, 128
 
 # One instruction, or several maps that are fused.
 Step = list[Instruction]
+
+
+def buffers(step: Step) -> set[Buffer]:
+    return {view.buffer for each in step for view in (*each.outputs, *each.inputs)}
+
+
+def hoisted(body: Sequence[Instruction], moving: Iterable[Buffer]) -> tuple[Step, Step]:
+    """What a loop need do only once, such as turning its weights round, and the rest."""
+    varying, count = set(moving), -1
+    while count < (count := len(varying)):
+        read: set[Buffer] = set()
+        for _, outputs, inputs, _ in body:
+            sources = {view.buffer for view in inputs}
+            for out in (view.buffer for view in outputs):
+                if out.memory is not None or out in read or not varying.isdisjoint(sources):
+                    varying.add(out)
+            read |= sources
+    steady = [bool(each.outputs) and each.outputs[0].buffer not in varying for each in body]
+    return list(compress(body, steady)), list(compress(body, map(not_, steady)))
 
 
 def paired(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
@@ -112,9 +133,6 @@ def _in_step(first: Instruction, second: Instruction) -> bool:
 
 def _with_short_buffers(steps: Sequence[Step]) -> list[Step]:
     """What only one fused step uses needs room for one chunk."""
-
-    def buffers(step: Step) -> set[Buffer]:
-        return {view.buffer for each in step for view in (*each.outputs, *each.inputs)}
 
     def shortened(step: Step) -> Step:
         own = (each for each in buffers(step) if each.memory is None and uses[each] == 1)
