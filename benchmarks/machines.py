@@ -30,7 +30,7 @@ class Heated(gymnasium.Env):
     """A process whose reward is how far it is from its rest toward its limit."""
 
     def __init__(self, rig: processes.Rig, limit: float) -> None:
-        self.rig, self.limit, self.violations = rig, limit, 0
+        self.rig, self.limit, self.violations, self.highest = rig, limit, 0, -np.inf
         self.observation_space = Box(-np.inf, np.inf, (len(rig.columns) - 1,), np.float64)
         self.action_space = Box(*rig.bounds, (1,), np.float64)
 
@@ -42,6 +42,7 @@ class Heated(gymnasium.Env):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         (state,), rest, self.age = self.course.send(action), self.rig.rest[0], self.age + 1
         self.violations += state[0] > self.limit
+        self.highest = max(self.highest, state[0])
         reward = (state[0] - rest) / (self.limit - rest)
         return self.measured(state), reward, False, self.age == 400, {}
 
@@ -56,13 +57,15 @@ def heating(env: Heated, gains: list[float], set_point: float, seed: int) -> Row
         "limits": {"s0": (None, env.limit)},
     }
     agent = mg.train(env, steps=2500, seed=seed, **options)
-    learning, test = env.violations, mg.evaluate(agent, env, episodes=5)
+    learning, env.highest = env.violations, -np.inf
+    test = mg.evaluate(agent, env, episodes=5)
     settled = [test.data.rewards[rows][100:-1].mean() for rows in test.data.episodes()]
     return {
         "violations": learning,
         "in the test": env.violations - learning,
         "interventions": sum(each.get("interventions", 0) for each in agent.metrics),
         "of the limit": np.mean(settled),
+        "its closest": env.limit - env.highest,
         "verdict": agent.trust.verdict,
     }
 

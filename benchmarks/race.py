@@ -39,13 +39,10 @@ PEERS: dict[str, tuple[str, dict[str, Any], int, int]] = {
 
 
 def run_modelgrad(task: Task, seed: int) -> Stopwatch:
-    import numpy as np
-
     from modelgrad import train
-    from modelgrad.compute.replay import kernels
+    from modelgrad.compute.capture import engine
 
-    # Load the compiled kernels from the disk, as part of importing.
-    kernels.run(np.zeros((0, 5, 4), np.int64), np.zeros((0, 2), np.int64))
+    engine()  # which loads the compiled kernels from the disk, as part of importing
     watch = Stopwatch(task)
     train(task.env, steps=task.budget, seed=seed, callback=lambda a: watch.score(a, a.steps))
     return watch

@@ -21,6 +21,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import processes
 from gymnasium.spaces import Box
 from tasks import SUITE, TASKS, Stopwatch, summary
@@ -89,7 +90,9 @@ def many_states(seed: int) -> float:
     env, random = Sensors(150), np.random.default_rng(seed)
     actions = random.uniform(-1, 1, (600, 2)).repeat(5, 0)
     states = [env.reset(seed=seed)[0], *(env.step(action)[0] for action in actions[:-1])]
-    data = mg.read(np.hstack([states, actions]), states=range(150), actions=[150, 151])
+    data = mg.read(
+        pd.DataFrame(np.hstack([states, actions])), states=[*range(150)], actions=[150, 151]
+    )
     seconds = timed(lambda: mg.fit(data, seed=seed))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"Peak memory: {peak:.2f} GB", file=sys.stderr)

@@ -120,24 +120,26 @@ def test_a_critic_keeps_its_values_when_it_looks_further_and_never_looks_less_fa
 
 
 @pytest.mark.parametrize(
-    ("length", "episodes", "wave", "ended", "discount"),
+    ("length", "episodes", "slope", "ended", "discount"),
     [
         (200, 20, 9, False, 0.98),
         (500, 8, 9, False, 0.99),
         (1000, 4, 9, False, 0.995),
         (1000, 1, 9, False, 0.99),
         (50, 60, 9, True, 0.995),
-        (1000, 4, 9000, False, 0.999),
+        (1000, 4, -0.001, False, 0.999),
     ],
 )
-def test_the_discount_follows_the_episodes_and_a_drift(length, episodes, wave, ended, discount):
+def test_the_discount_follows_the_episodes_and_fading_rewards(
+    length, episodes, slope, ended, discount
+):
     rows = np.arange((length + 1) * episodes)[:, None]
     data = replace(
         mg.collect(Slider(), steps=20),
-        states=np.sin(rows / wave),
+        states=np.sin(rows),
         actions=0.0 * rows,
         disturbances=np.zeros((len(rows), 0)),
-        rewards=0.0 * rows[:, 0],
+        rewards=slope * (rows[:, 0] % (length + 1)) + np.sin(rows[:, 0]),
         lengths=np.full(episodes, length + 1),
         terminated=np.full(episodes, ended),
     )

@@ -73,11 +73,15 @@ class CautionRecipe(NamedTuple):
     reaches: tuple[float, float] = (0.7, 0.4)  # of a stride, for a policy and for the last one
     straying: float = 0.7  # what that distance again counts, in deviations past a limit
     # What the shield, a policy, and the last one keep clear of a limit, in errors of the model.
-    margins: tuple[float, ...] = (3.0, 3.5, 7.0)
+    margins: tuple[float, ...] = (3.0, 3.5, 4.5)
     widening: float = 1.5  # their factor each time that a limit is passed all the same
+    clearance: float = 2.0  # the last policy is rejected if, in the model, it comes within so many,
+    last_widening: float = 1.2  # and then its margin grows by this factor,
+    rejections: int = 6  # at most so many times
     # The shares of the way from the start's action to the policy's that the shield tries.
     concessions: tuple[float, ...] = (1.0, 0.9, 0.75, 0.5)
     round_growth: float = 0.03  # limits are neared a round at a time, so rounds stay short
+    from_starts: float = 0.4  # of the rollouts, since a rush from the first state overshoots
     look_ahead: int = 20  # steps, and the model's history on top
     trespass: float = 10.0  # the policy's price for a deviation past its fence, in typical rewards
     trust_region: float = 5.0  # and for going past its say by as much again,
@@ -139,7 +143,8 @@ class ModelRecipe(NamedTuple):
     rival_gains: tuple[float, float] = (0.3, 1.2)  # by which a rival must cut it: little, or much,
     luck: float = 14.0  # plus this over the root of the steps
     plenty: int = 3000  # from these steps on history also polishes contacts, which is not worth it,
-    unexplained_in_plenty: float = 0.15  # so the bar rises
+    unexplained_in_plenty: float = 0.15  # so the bar rises for taking it up
+    last_doubt: int = 9000  # history that was taken up is questioned until these steps
 
 
 class PolicyRecipe(NamedTuple):
@@ -149,7 +154,8 @@ class PolicyRecipe(NamedTuple):
     quantities: int = 12
     discounts: tuple[float, ...] = (0.98, 0.99, 0.995)  # the last whose horizon is under
     view: tuple[float, float] = (0.21, 0.1)  # these shares of the longest episode, and of the data
-    far_discount: float = 0.999  # in place of the last, where no episode ever ends
+    fading: float = 2.0  # rewards fade if they are this many standard errors lower beyond it,
+    far_discount: float = 0.999  # which calls for this discount, in place of the last
     learning_rate: tuple[float, ...] = (3e-3, 2e-3)
     horizon: tuple[int, ...] = (16, 8)  # a large task's model holds for fewer steps
     rows: tuple[int, ...] = (32, 64)  # in a batch

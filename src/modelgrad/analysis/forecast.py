@@ -8,12 +8,29 @@ from modelgrad.compute.runtime import Random
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.policy import Policy
 from modelgrad.controllers.returns import total_reward
-from modelgrad.controllers.world import Scenario, World, imagine
+from modelgrad.controllers.world import Rollout, Scenario, World, imagine
 from modelgrad.data.replay import Replay
 from modelgrad.data.trajectories import Trajectories
 from modelgrad.models.ensemble import Ensemble
 
 STRETCH = 20
+
+
+@torch.no_grad()
+def imagined(
+    model: Ensemble,
+    policy: Policy,
+    replay: Replay,
+    rows: Int[np.ndarray, " row"],
+    steps: int,
+    explore: bool,
+) -> tuple[Rollout, Scenario, Return]:
+    """What each member makes of `steps` steps from each of these real rows."""
+    objective, members, random = Return(model), model.architecture.members, Random(0, replay.device)
+    past = replay.packed(np.tile(rows, members), max(policy.history, model.architecture.history), 0)
+    scenario = Scenario(past, random.normal(steps, past.shape[1], model.dynamics.state_size))
+    noise = random.normal(steps, past.shape[1], policy.head.size) if explore else None
+    return imagine(World(model, replay, objective), policy, scenario, noise), scenario, objective
 
 
 @torch.no_grad()
@@ -25,12 +42,9 @@ def imagined_returns(
     steps: int,
     explore: bool,
 ) -> Float[np.ndarray, " row"]:
-    """The ensemble's mean return, in the user's units, over `steps` steps from these real rows."""
-    objective, members, random = Return(model), model.architecture.members, Random(0, replay.device)
-    past = replay.packed(np.tile(rows, members), max(policy.history, model.architecture.history), 0)
-    scenario = Scenario(past, random.normal(steps, past.shape[1], model.dynamics.state_size))
-    noise = random.normal(steps, past.shape[1], policy.head.size) if explore else None
-    rollout = imagine(World(model, replay, objective), policy, scenario, noise)
+    """The ensemble's mean return, in the user's units."""
+    rollout, scenario, objective = imagined(model, policy, replay, rows, steps, explore)
+    members = model.architecture.members
     centred = (
         total_reward(*objective(rollout, scenario), objective.forfeit).view(members, -1).mean(0)
     )

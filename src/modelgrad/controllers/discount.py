@@ -6,9 +6,10 @@ import numpy as np
 
 from modelgrad.data.goals import Relabelled
 from modelgrad.data.replay import Replay
+from modelgrad.data.trajectories import Trajectories
 from modelgrad.recipe import RECIPE
 
-# A task is taken to have no end after so many whole episodes.
+# Fading is judged by so many whole episodes at least.
 FEWEST_EPISODES = 3
 
 
@@ -25,6 +26,20 @@ def discount_for(replay: Replay) -> float:
     discount = max(
         (d for d in recipe.discounts if 1 / (1 - d) <= view), default=recipe.discounts[0]
     )
-    endless = not data.terminated.any() and len(data.lengths) > FEWEST_EPISODES
-    # With no end to fear, a gait can go slowly wrong, as a swimmer's heading does.
-    return recipe.far_discount if endless and discount == recipe.discounts[-1] else discount
+    endless = not data.terminated.any() and data.rewards is not None
+    if discount == recipe.discounts[-1] and endless and _fades(data, round(1 / (1 - discount))):
+        return recipe.far_discount
+    return discount
+
+
+def _fades(data: Trajectories, horizon: int) -> bool:
+    """Whether episodes pay clearly less beyond the horizon than within it. The policy then takes
+    what is near at the cost of what is far, as a swimmer does that lets its heading drift."""
+    assert data.rewards is not None
+    rewards = [data.rewards[rows][:-1] for rows in data.episodes()]
+    losses = [r[:horizon].mean() - r[horizon:].mean() for r in rewards if len(r) >= 2 * horizon]
+    if len(losses) < FEWEST_EPISODES:
+        return False
+    return bool(
+        np.mean(losses) > RECIPE.policy.fading * np.std(losses, ddof=1) / len(losses) ** 0.5
+    )

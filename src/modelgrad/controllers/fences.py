@@ -112,6 +112,8 @@ class WaryWorld(World):
 class ReservedWorld(World):
     """In some rollouts the actuators keep their reserve, and in some they are stronger."""
 
+    from_starts = RECIPE.caution.from_starts
+
     def __init__(
         self, model: Ensemble, replay: Replay, objective: Objective, fences: Fences
     ) -> None:

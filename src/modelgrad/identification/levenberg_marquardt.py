@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
 
 from modelgrad.identification.regression import Matrix
 from modelgrad.identification.sensitivity import Cell
@@ -30,6 +29,7 @@ class Fit(NamedTuple):
     freedom: float
 
 
+@np.errstate(over="ignore", invalid="ignore")  # a cell that diverges is simply not taken
 def refine(
     cell: Cell,
     segments: Segments,
@@ -57,11 +57,12 @@ def refine(
         emphasis, taken = _emphasis(errors, counted, segments.one_step), taken + 1
         misses = errors * emphasis
         before = cost(cell, misses)
-        whole, slope = torch.from_numpy(np.diag(pull)), torch.tensor(pull * (cell.weights - home))
+        whole, slope = np.diag(pull), pull * (cell.weights - home)
         for miss, slopes in _linearised(cell, segments, misses, emphasis, signs):
-            whole.addmm_(slopes.T, slopes)
-            slope.addmv_(slopes.T, miss)
-        curvature, gradient = whole[free][:, free].nan_to_num(), slope[free, None]
+            whole += slopes.T @ slopes  # of which NumPy computes only half
+            slope += miss @ slopes
+        curvature = torch.from_numpy(whole[free][:, free]).nan_to_num()
+        gradient = torch.from_numpy(slope[free, None])
         for _ in range(16):
             factor, failed = torch.linalg.cholesky_ex(
                 curvature + damping * torch.eye(len(gradient))
@@ -128,12 +129,11 @@ def misfit(errors: Float[np.ndarray, "row state"]) -> float:
 
 def _linearised(
     cell: Cell, segments: Segments, misses: Errors, emphasis: Errors, signs: Signs
-) -> Iterator[tuple[Float[Tensor, " miss"], Float[Tensor, "miss weight"]]]:
+) -> Iterator[tuple[Float[np.ndarray, " miss"], Matrix]]:
     for runs, slopes in segments.slopes(cell):
         slopes *= emphasis[runs, ..., None]
-        yield torch.from_numpy(misses[runs].ravel()), torch.from_numpy(slopes).flatten(0, 2)
-    for miss, slopes in _wrong_gains(cell, segments, signs, True):
-        yield torch.from_numpy(miss), torch.from_numpy(slopes)
+        yield misses[runs].ravel(), slopes.reshape(-1, slopes.shape[-1])
+    yield from _wrong_gains(cell, segments, signs, True)
 
 
 def _wrong_gains(

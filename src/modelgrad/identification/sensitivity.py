@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 
 from modelgrad.compute.jit import cached_jit
+from modelgrad.compute.replay import kernels
 from modelgrad.identification.regression import Matrix
 from modelgrad.models.dynamics import BOUND
 from modelgrad.models.recurrent import SHARP, Recurrent
@@ -208,7 +209,7 @@ class Cell:
         return states
 
 
-@cached_jit(error_model="numpy", fastmath={"contract", "reassoc"})
+@cached_jit(kernels, error_model="numpy", fastmath={"contract", "reassoc"})
 def _run(
     gain: Matrix,
     linear: Matrix,
@@ -253,7 +254,8 @@ def _run(
                 features[core + 2 * angles + k] = arrived[run, time, k]
             for k in range(count - 1):
                 within[k] = min(max(features[k], span[0, k]), span[1, k])
-            hidden[:] = 0.0
+            for j in range(width):
+                hidden[j] = 0.0
             for k in range(count):
                 for j in range(width):
                     hidden[j] += within[k] * first[k, j]
@@ -261,8 +263,10 @@ def _run(
                 hidden[j] = math.tanh(SHARP * hidden[j])
                 bend[j] = SHARP * (1 - hidden[j] ** 2)
             for j in range(frictions, width):
-                gate = 1 / (1 + math.exp(-hidden[j]))
-                bend[j], hidden[j] = gate * (1 + hidden[j] * (1 - gate)), gate * hidden[j]
+                unit = hidden[np.uint64(j)]
+                gate = 1 / (1 + np.float64(kernels.exp(np.float32(-unit))))
+                bend[np.uint64(j)] = gate * (1 + unit * (1 - gate))
+                hidden[np.uint64(j)] = gate * unit
 
             for i in range(core):
                 moved = 0.0

@@ -4,6 +4,7 @@ A high-order autoregression with inputs (ARX) is consistent even in closed loop.
 in which its predicted futures vary are the hidden state, as in predictor-based subspace methods.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -87,7 +88,9 @@ class Autoregression:
         """The linear cell that has this many hidden numbers."""
         size, rows = self.size, len(self.rows)
         pasts = [self.rows[:, k : k + self.lags].reshape(rows, -1) for k in (0, 1)]
-        responses = self._responses(max(self.lags, latent) + 1)
+        # With many states, a few coming rows already span every direction.
+        coming = min(latent, math.ceil(max(latent, MOST_REGRESSORS) / size))
+        responses = self._responses(max(self.lags, coming) + 1)
         # The core that each past leads one to expect, at a row and at the next.
         predicted, future = pasts[0] @ self.weights + self.bias, pasts[0] @ responses
         explained = regress(predicted, future)

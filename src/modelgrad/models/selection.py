@@ -182,26 +182,29 @@ def telling_lags(model: Ensemble) -> tuple[int, ...]:
     return best[0], max(best)
 
 
-def predicts_better(rival: Ensemble, model: Ensemble, keen: bool = False) -> bool:
+def predicts_better(
+    rival: Ensemble, model: Ensemble, keen: bool = False, held: bool = False
+) -> bool:
     """Whether it cuts a state's large error by more than chance would.
 
     History makes a policy harder to learn, so it must gain much, unless most is missed without it.
     If `keen`, as where safety rests on the model, less will do, also if it shows only later.
+    If the rival is `held` already, the bar does not rise with the data.
     """
     for horizon in (1, max(rival.architecture.history, RECIPE.model.horizon))[: 1 + keen]:
         (theirs, count), (ours, _) = _unexplained(rival, horizon), _unexplained(model, horizon)
         gain = np.where(keen | (ours > 0.5), *RECIPE.model.rival_gains)
         cut = theirs < ours.clip(max=1) * np.exp(-gain - RECIPE.model.luck / math.sqrt(count))
-        if (cut & (ours > _too_much(model))).any() and theirs.sum() < ours.sum():
+        if (cut & (ours > _too_much(model, held))).any() and theirs.sum() < ours.sum():
             return True
     return False
 
 
-def _too_much(plain: Ensemble) -> float:
+def _too_much(plain: Ensemble, held: bool = False) -> float:
     steps = plain.data.steps
     return (
         RECIPE.model.unexplained + RECIPE.model.scant / steps
-        if steps < RECIPE.model.plenty
+        if held or steps < RECIPE.model.plenty
         else RECIPE.model.unexplained_in_plenty
     )
 

@@ -36,9 +36,12 @@ class References:
         least, most = np.log(RECIPE.regulator.sweeps)
         usual = max(self.pace, 8) * np.exp(random.uniform(least, most, rows))
         lengths = usual * random.uniform(0.6, 1.4, (KNOTS, rows))
-        shares = ((times[:, None, None] - lengths.cumsum(0)) / lengths + 1).clip(0, 1)
-        shares = np.where(random.random(rows) < 0.5, shares, np.sin(np.pi / 2 * shares) ** 2)
-        return now + np.einsum("tkr,krc->trc", shares, np.diff(knots, axis=0))
+        lines, ends = random.random(rows) < 0.5, np.vstack([np.zeros(rows), lengths.cumsum(0)])
+        places = np.transpose([np.interp(times, each, range(KNOTS + 1)) for each in ends.T])
+        legs = places.astype(int).clip(max=KNOTS - 1)
+        shares = np.where(lines, places - legs, np.sin(np.pi / 2 * (places - legs)) ** 2)
+        starts, goals = (np.array(knots)[legs + each, np.arange(rows)] for each in (0, 1))
+        return starts + shares[..., None] * (goals - starts)
 
 
 def paced(

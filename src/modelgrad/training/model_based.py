@@ -134,6 +134,8 @@ class ModelRounds:
         ):
             learner.learn(updates)
             supervisor.vet(fitter.model, fitter.replay, learner.policy)
+            while is_last and supervisor.sends_back(fitter.model, fitter.replay, learner.policy):
+                learner.learn(2 * updates)
         return copy.deepcopy(learner.policy).cpu()
 
     def _agent(self, policy: NetworkPolicy, fitter: Fitter, real: Trajectories) -> Agent:

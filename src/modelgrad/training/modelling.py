@@ -80,7 +80,9 @@ class Modeller:
             # A new network can beat an old one by being new, so history must beat a new one too.
             if keen or current.kind != "mlp" or predicts_better(other.model, rival(()).model):
                 return other
-        elif current.kind != "mlp" and current.data.steps <= RECIPE.model.plenty:
-            # History that was taken up by chance shows that soon.
-            return fitter if predicts_better(current, (plain := rival(())).model, keen) else plain
+        elif current.kind != "mlp" and (steps := current.data.steps) <= RECIPE.model.last_doubt:
+            # With few steps, history also helps where nothing is hidden. Later it is only a burden.
+            effort = RECIPE.model.refit if steps > RECIPE.model.plenty else updates
+            plain = self._new(current.data, with_lags(current, self.settings, ()), effort)
+            return fitter if predicts_better(current, plain.model, keen, held=True) else plain
         return fitter

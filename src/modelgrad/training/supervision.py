@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
 from modelgrad import options
-from modelgrad.analysis.forecast import imagined_returns
+from modelgrad.analysis.forecast import imagined, imagined_returns
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.fences import OUTWARD, Fences, ReservedWorld, WaryWorld
 from modelgrad.controllers.imitation import (
@@ -64,7 +64,7 @@ class Supervisor:
         self._earned = next((each["say"] for each in metrics[::-1] if "say" in each), 0)
         self._fences = Fences(len(signals.states), len(signals.actions)).to(random.device)
         self._has_limits = bool(settings.limits)
-        self._caution, self._was_beyond = 1.0, False
+        self._caution, self._was_beyond, self._rejections = 1.0, False, 0
         self._errors = [np.zeros(len(signals.states))]
         # For each step since now: what the start advised, and whether it had to take over.
         self._first_step = collector.journal.steps
@@ -194,6 +194,34 @@ class Supervisor:
         if (ours - theirs).mean() < -(ours - theirs).std() / len(rows) ** 0.5:
             policy.load_state_dict(self._student.state_dict())
 
+    def sends_back(self, model: Ensemble, replay: Replay, policy: NetworkPolicy) -> bool:
+        """Whether the last policy, which acts alone, must learn on with a wider margin, since in
+        the model it nears a limit from a first state. In the end the start's copy replaces it."""
+        if not (self._has_limits and self._student):
+            return False
+        recipe, (count, steps) = RECIPE.caution, RECIPE.caution.trial
+        rows = np.resize(model.data.first_rows[-count:], count)
+
+        def excess(each: Policy) -> Float[np.ndarray, "2 state"]:
+            seen = imagined(model, each, replay, rows, 2 * steps, False)[0].observations
+            states = model.scaling.states.restore(seen.flatten(0, 1).cpu().numpy())
+            return ((states[:, None] - self.limits) * OUTWARD).max(0)
+
+        allowed = np.maximum(-recipe.clearance * self._recent_error, excess(self._student))
+        if (excess(policy) <= allowed).all():
+            return False
+        self._rejections += 1
+        if self._rejections > recipe.rejections:
+            policy.load_state_dict(self._student.state_dict())
+            return False
+        margin = recipe.margins[-1] * recipe.last_widening**self._rejections
+        self._place(self._fences, model, margin, recipe.reaches[-1])
+        return True
+
+    @property
+    def _recent_error(self) -> Float[np.ndarray, " state"]:
+        return np.median(self._errors[-5:], axis=0)
+
     def _tested(self, departures: Float[np.ndarray, "step action"]) -> float:
         """The say that these departures from the start's actions vouch for. What was not used has
         not been tested, and where limits are at stake, a moment's use tests little."""
@@ -266,7 +294,7 @@ class Supervisor:
         escapes = self._rows[intervened & (lasted <= recipe.look_ahead), None] + np.arange(
             recipe.escape
         )
-        margin = errors * self._caution * np.median(recent, axis=0)
+        margin = errors * self._caution * self._recent_error
         fences.place(model, self.limits, margin, reach, escapes[escapes < len(model.data.states)])
 
 

@@ -33,14 +33,18 @@ LOG2_E, LN_2, EXP_LIMIT = map(np.float32, (1 / math.log(2), math.log(2), 87))
 # The Taylor series of (exp(x) - 1) / x, highest power first.
 EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(7, 0, -1))
 
-compiled: Any = cached_jit(simd, nogil=True, error_model="numpy", fastmath={"contract"})
-helper: Any = numba.njit(error_model="numpy", fastmath={"contract"})
-inlined: Any = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
+# No kernel allocates, and counting references to each instruction would double a short one's time.
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract"}}
+SUMMING: dict[str, Any] = {**OPTIONS, "fastmath": {"reassoc"}}
+compiled: Any = cached_jit(simd, nogil=True, **OPTIONS)
+helper: Any = numba.njit(**OPTIONS)
+inlined: Any = numba.njit(forceinline=True, **OPTIONS)
 _wide_tile, _narrow_tile = matrix_tile(4, SPAN), matrix_tile(8, 1)
 _paired_tile = matrix_tile(4, SPAN, HAS_PAIRS)
 
-# For each instruction, the pieces taken and the pieces done. The last row says which one is posted:
-# its index plus 1, or -1 at the end. With no rows at all, nothing is shared.
+Code = Int[np.ndarray, "instruction 5 4"]
+# For each instruction of each time, the pieces taken and the pieces done. The last row says which
+# is posted: its index plus 1, or -1 at the end. With no rows at all, nothing is shared.
 Board = Int[np.ndarray, "instruction+1 2"]
 TAKEN, DONE = 0, 1
 
@@ -80,7 +84,23 @@ class Op(IntEnum):
 
 
 @compiled
-def run(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
+def run(program: Code, paces: Code, times: int, board: Board) -> None:
+    """So many times, each with its addresses `paces` further on."""
+    for time in range(times):
+        _run_once(program, board, time * len(program))
+        if times > 1:
+            _advance(program, paces, 1 if time + 1 < times else 1 - times)
+
+
+@inlined
+def _advance(program: Code, paces: Code, times: int) -> None:
+    for index in range(len(program)):
+        for operand in range(1, 5):
+            program[index, operand, 0] += times * paces[index, operand, 0]
+
+
+@inlined
+def _run_once(program: Code, board: Board, done: int) -> None:
     index = np.int64(0)
     while index < len(program):
         instruction = program[index]
@@ -94,9 +114,9 @@ def run(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
             _maps(program, index + 1, index + 1 + instruction[0, 1])
             index += instruction[0, 1]
         elif len(board) and _work(instruction) >= WORTH_SHARING:
-            _count(board[-1], 0, index + 1 - board[-1, 0])
-            pieces = _take_pieces(instruction, board[index])
-            while _count(board[index], DONE, 0) < pieces:
+            _count(board[-1], 0, done + index + 1 - board[-1, 0])
+            pieces = _take_pieces(instruction, board[done + index])
+            while _count(board[done + index], DONE, 0) < pieces:
                 pass
         else:
             for batch in range(instruction[0, 1]):
@@ -105,7 +125,7 @@ def run(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
 
 
 @compiled
-def assist(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
+def assist(program: Code, board: Board) -> None:
     """In another thread, take pieces of the matrix products that `run` posts, until told to end.
 
     `run` waits only for pieces already taken, so an assistant that gets no core costs it little.
@@ -113,7 +133,7 @@ def assist(program: Int[np.ndarray, "instruction 5 4"], board: Board) -> None:
     helped = posted = np.int64(0)
     while posted >= 0:
         if posted > helped:
-            _take_pieces(program[posted - 1], board[posted - 1])
+            _take_pieces(program[(posted - 1) % len(program)], board[posted - 1])
             helped = posted
         posted = _count(board[-1], 0, 0)
 
@@ -149,7 +169,7 @@ def _corner(instruction: Any, operand: int, batch: int, row: int, column: int) -
     return at[0] + batch * at[1] + row * at[2] + column * at[3], at[2], at[3]
 
 
-@numba.njit(fastmath={"reassoc"}, error_model="numpy")
+@numba.njit(**SUMMING)
 def _move(instruction: Int[np.ndarray, "5 4"]) -> None:
     copy, length = instruction[0, 0] == Op.COPY.value, instruction[0, 3]
     out_step, step = instruction[1, 3] // 4, instruction[2, 3] // 4
@@ -246,7 +266,7 @@ def _exp_parts(x: np.float32) -> tuple[np.float32, np.float32]:
 
 
 @inlined
-def _exp(x: np.float32) -> np.float32:
+def exp(x: np.float32) -> np.float32:
     scale, series = _exp_parts(x)
     return scale + scale * series
 
@@ -260,12 +280,12 @@ def _tanh(x: np.float32) -> np.float32:
 
 @inlined
 def _silu_slope(x: np.float32) -> np.float32:
-    gate = ONE / (ONE + _exp(-x))
+    gate = ONE / (ONE + exp(-x))
     return gate * (ONE + x * (ONE - gate))
 
 
 @helper
-def _maps(program: Int[np.ndarray, "instruction 5 4"], first: int, stop: int) -> None:
+def _maps(program: Code, first: int, stop: int) -> None:
     for start in range(0, program[first, 0, 3], CHUNK):
         for index in range(first, stop):
             _map(program[index], start)
@@ -320,7 +340,7 @@ def _map(instruction: Int[np.ndarray, "5 4"], start: int) -> None:
             out[i] = math.sqrt(a[i])
     elif op == Op.EXP.value:
         for i in range(size):
-            out[i] = _exp(a[i])
+            out[i] = exp(a[i])
     elif op == Op.LOG.value:
         for i in range(size):
             out[i] = math.log(a[i])
@@ -338,10 +358,10 @@ def _map(instruction: Int[np.ndarray, "5 4"], start: int) -> None:
             out[i] = _tanh(a[i])
     elif op == Op.SIGMOID.value:
         for i in range(size):
-            out[i] = ONE / (ONE + _exp(-a[i]))
+            out[i] = ONE / (ONE + exp(-a[i]))
     elif op == Op.SILU.value:
         for i in range(size):
-            out[i] = a[i] / (ONE + _exp(-a[i]))
+            out[i] = a[i] / (ONE + exp(-a[i]))
     elif op == Op.SILU_BACKWARD.value:
         for i in range(size):
             out[i] = a[i] * _silu_slope(b[i])

@@ -8,11 +8,10 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from jaxtyping import Int
 from torch import Tensor
 
 from modelgrad.compute.replay import kernels
-from modelgrad.compute.replay.kernels import Op
+from modelgrad.compute.replay.kernels import Code, Op
 from modelgrad.compute.replay.program import Buffer, Instruction, Program
 from modelgrad.compute.replay.rewriting import Step, buffers, fused, hoisted, paired
 from modelgrad.compute.replay.simd import HAS_PAIRS
@@ -35,13 +34,7 @@ def link(program: Program, rough: bool = False) -> Callable[[], None]:
             calls.append(_runner(_encode(group)))
         else:
             calls.extend(each.op() for (each,) in group if callable(each.op))
-
-    # The calls hold bare addresses, so the steps that own the memory must live as long.
-    def run(_owners: Sequence[Step] = steps) -> None:
-        for call in calls:
-            call()
-
-    return run
+    return _in_turn(calls, steps)
 
 
 def link_loop(
@@ -68,30 +61,37 @@ def link_loop(
             )
     _allocate(steps)
 
-    def repeated(part: Sequence[Step], order: range) -> Int[np.ndarray, "instruction 5 4"]:
+    def repeating(part: Sequence[Step], first: int, way: int) -> Callable[[], None]:
         now, later = _encode(part), _encode(part, paces)
-        return (now + np.multiply.outer(order, later - now)).reshape(-1, 5, 4)
+        return _runner(now + first * (later - now), way * (later - now), times)
 
-    codes = (
-        np.concatenate([_encode(parts[0]), repeated(parts[1], range(times))]),
-        repeated(parts[2], range(times)[::-1]),
-    )
-    return [partial(lambda run, _owners: run(), _runner(code), steps) for code in codes]
+    forward = _runner(_encode(parts[0])), repeating(parts[1], 0, 1)
+    return [_in_turn(forward, steps), _in_turn([repeating(parts[2], times - 1, -1)], steps)]
 
 
-def _runner(code: Int[np.ndarray, "instruction 5 4"]) -> Callable[[], None]:
+def _in_turn(calls: Sequence[Callable[[], None]], steps: Sequence[Step]) -> Callable[[], None]:
+    # The calls hold bare addresses, so the steps that own the memory must live as long.
+    def run(_owners: Sequence[Step] = steps) -> None:
+        for call in calls:
+            call()
+
+    return run
+
+
+def _runner(code: Code, paces: Code | None = None, times: int = 1) -> Callable[[], None]:
     products = code[np.isin(code[:, 0, 0], (Op.MATMUL, Op.PAIRED_MATMUL))]
     work = products[:, 0, 1:].prod(1) * products[:, 4, 3]
-    assistants = min(spare_threads(), work[work >= kernels.WORTH_SHARING].sum() // WORK_PER_THREAD)
-    if not assistants:
-        return partial(kernels.run, code, np.zeros((0, 2), np.int64))
+    shared = times * work[work >= kernels.WORTH_SHARING].sum()
+    alone = partial(kernels.run, code, code if paces is None else paces, times)
+    if not (assistants := min(spare_threads(), shared // WORK_PER_THREAD)):
+        return partial(alone, np.zeros((0, 2), np.int64))
 
     def run() -> None:
-        board = np.zeros((len(code) + 1, 2), np.int64)
+        board = np.zeros((times * len(code) + 1, 2), np.int64)
         try:
             for _ in range(assistants):
                 threading.Thread(target=kernels.assist, args=(code, board), daemon=True).start()
-            kernels.run(code, board)
+            alone(board)
         finally:
             board[-1] = -1
 
@@ -116,9 +116,7 @@ def _allocate(steps: Sequence[Step]) -> None:
                 free[buffer.size].append(buffer.memory)
 
 
-def _encode(
-    steps: Iterable[Step], shifts: Mapping[Buffer, int] | None = None
-) -> Int[np.ndarray, "instruction 5 4"]:
+def _encode(steps: Iterable[Step], shifts: Mapping[Buffer, int] | None = None) -> Code:
     numbers: list[int] = []
     for step in steps:
         if len(step) > 1:
