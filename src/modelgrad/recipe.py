@@ -82,6 +82,7 @@ class CautionRecipe(NamedTuple):
     concessions: tuple[float, ...] = (1.0, 0.9, 0.75, 0.5)
     round_growth: float = 0.03  # limits are neared a round at a time, so rounds stay short
     from_starts: float = 0.4  # of the rollouts, since a rush from the first state overshoots
+    kick: float = 1.0  # deviations by which half of them start beside the data, without limits
     look_ahead: int = 20  # steps, and the model's history on top
     trespass: float = 10.0  # the policy's price for a deviation past its fence, in typical rewards
     trust_region: float = 5.0  # and for going past its say by as much again,
@@ -124,6 +125,7 @@ class ModelRecipe(NamedTuple):
     log_spread: tuple[float, ...] = (-5.0, 2.0)  # the range of the predicted noise
     ripple: float = 0.02  # a one-hot state's chance below this is no possibility
     sparse: float = 0.3  # a reward is sparse if this share of the steps pay its median
+    rare: float = 0.1  # those that pay more then make up this share of a batch at least
     rare_rewards: float = 0.02  # the share at either end that the reward's unit leaves out,
     flat_rewards: float = 0.02  # unless that leaves less than this share of it
     jump: float = 5.0  # last rewards this many deviations out are learned apart from the others
@@ -163,8 +165,9 @@ class PolicyRecipe(NamedTuple):
     wanted_spread: float = 0.4  # on a large task it is tuned toward this spread of the policy,
     temper: float = 0.3  # each round by their ratio to this power,
     boldest: float = 7.0  # up to this many times itself, and down by the square of the rate's fall
-    relayed: float = 0.8  # the share of rollouts that go on from where the last update's ended
-    promising: float = 0.1  # the share that start ahead of the best real rewards,
+    # Where no reward is the median one, and where all are: the share of rollouts that go on from
+    relayed: tuple[float, float] = (0.8, 0.5)  # where the last update's ended,
+    promising: tuple[float, float] = (0.1, 0.3)  # and that start ahead of the best real rewards,
     foresight: float = 0.95  # as this discount finds them
     longest_episode: int = 200  # imagined without a critic
     # Rollouts that start where an episode did: with a critic, without.
@@ -181,7 +184,7 @@ class PolicyRecipe(NamedTuple):
     loss_scale: float = 0.125  # brings a usual gradient under the norm at which Adam clips
     tests: int = 4  # batches on which the old and the new policy are compared after a round
     setback: float = 0.25  # the round is undone if it lost more than this many typical rewards
-    critic_rate: float = 2.5  # as a multiple of the policy's
+    critic_rate: tuple[float, ...] = (5.0, 2.5)  # as a multiple of the policy's
     polyak: float = 0.1  # how far the critic's slow copy follows in each update
     value_unit: float = 0.3  # a typical value, over that of a typical reward earned for ever
     updates: Mapping[str, int] = _by_method(gradient=1500, mpc=1000, cem=100, reinforce=1000)

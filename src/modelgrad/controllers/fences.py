@@ -5,11 +5,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from modelgrad.controllers.policy import Action, Observation
-from modelgrad.controllers.world import Inputs, Objective, World
+from modelgrad.controllers.policy import Action, Memory, Observation, Policy
+from modelgrad.controllers.world import Inputs, Objective, Scenario, World
 from modelgrad.data.replay import Replay
 from modelgrad.models.dynamics import BOUND, Carry
 from modelgrad.models.ensemble import Ensemble
+from modelgrad.models.feedforward import FeedForward
 from modelgrad.models.outcomes import PerStep
 from modelgrad.recipe import RECIPE
 
@@ -104,9 +105,23 @@ class Fences(nn.Module):
 
 
 class WaryWorld(World):
-    """A good start controller leaves few steps in the hard states, so those get more rollouts."""
+    """A good start controller leaves few steps in the hard states, so those get more rollouts.
+
+    It never shows some of them at all, so half the rollouts start beside the data.
+    """
 
     seeks = -1
+
+    def start(self, policy: Policy, scenario: Scenario) -> tuple[Carry, Observation, Memory]:
+        carry, state, memory = super().start(policy, scenario)
+        dynamics, draws, kicks = self.model.dynamics, scenario.exogenous[0], scenario.exogenous[-1]
+        kicked = state + RECIPE.caution.kick * kicks * (draws[:, :1] > 0)
+        if isinstance(dynamics, FeedForward):
+            for _ in range(3):
+                kicked = dynamics.invariants(
+                    torch.lerp(state, kicked, dynamics.numeric), dynamics.change
+                )
+        return torch.cat([kicked, carry[:, state.shape[1] :]], -1), kicked, memory
 
 
 class ReservedWorld(World):

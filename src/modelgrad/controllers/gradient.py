@@ -38,6 +38,7 @@ class Hyperparameters(NamedTuple):
     # For the plain sum. A critic has its own.
     discount: float | None = None
     trace: float = RECIPE.policy.trace[0]
+    critic_rate: float = RECIPE.policy.critic_rate[0]
 
 
 class Gradient:
@@ -154,7 +155,7 @@ class Gradient:
             carries,
             returns.detach(),
             reached,
-            RECIPE.policy.critic_rate * rate,
+            self.hyper.critic_rate * rate,
         )
         self.relay.keep(rollout, reached[-1] * continues[-1])
         return torch.stack([returns[0].mean(), paid.mean(), error]), rewards

@@ -97,7 +97,13 @@ def gradient_for(
     assert settings.learning_rate
     rows, rate = recipe.rows[large], settings.learning_rate
     hyper = Hyperparameters(
-        horizon, rows, rate, settings.entropy, settings.discount, recipe.trace[large]
+        horizon,
+        rows,
+        rate,
+        settings.entropy,
+        settings.discount,
+        recipe.trace[large],
+        recipe.critic_rate[large],
     )
     return Gradient(world, policy, critic, hyper, random)
 

@@ -52,8 +52,7 @@ class Hazard(Shaping):
         window = replay.unpack(*replay.batches(rows[None], shape.history, shape.horizon))
         error = self.dynamics.loss(window)[1][0].mean().nan_to_num(1).clamp(max=1)
         # Where an end loses all, the hazard would be a wall. That suits only a flat reward.
-        rewards = window.rewards[shape.history]
-        weight = (rewards == rewards.median()).float().mean().clamp(min=1 - abs(forfeit))
+        weight = max(replay.flatness, 1 - abs(forfeit))
         self._rate.copy_(weight * (recipe.hazard + recipe.hazard_per_error * error))
         states = window.states[shape.history]
         centred = (states - states.mean(0)) / len(states) ** 0.5

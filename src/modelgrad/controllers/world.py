@@ -89,7 +89,6 @@ class World:
         """Follow the model after it has learned from new data."""
         self.replay, states = replay, self.model.data.states
         self.objective.take(replay)
-        self._promising = promising_rows(replay.data, self.seeks)
         low, high = self.model.scaling.states.standardize(np.stack([states.min(0), states.max(0)]))
         for fence, edge, side in ((self._lowest, low, -1), (self._highest, high, 1)):
             fence.fill_(side * FARTHEST_HIDDEN)
@@ -109,9 +108,10 @@ class World:
 
     def start_rows(self, shape: tuple[int, int], random: Random) -> Int[np.ndarray, "update row"]:
         rows = random.numpy.choice(self.replay.step_rows, shape)
-        if len(self._promising):
-            chosen = random.numpy.random(shape) < RECIPE.policy.promising
-            rows = np.where(chosen, random.numpy.choice(self._promising, shape), rows)
+        if len(promising := promising_rows(self.replay.data, self.seeks)):
+            share = np.interp(self.replay.flatness, (0, 1), RECIPE.policy.promising)
+            chosen = random.numpy.random(shape) < share
+            rows = np.where(chosen, random.numpy.choice(promising, shape), rows)
         starts = random.numpy.choice(self.model.data.first_rows, shape)
         return np.where(random.numpy.random(shape) < self.from_starts, starts, rows)
 

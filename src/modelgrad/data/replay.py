@@ -1,6 +1,7 @@
 """Trajectories in standard units on a device, cut into windows for learning."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -95,6 +96,12 @@ class Replay:
         self._table = torch.from_numpy(np.hstack(columns)).to(device)
         self.first_rows = np.repeat(data.first_rows, data.lengths)
         self.last_rows = np.repeat(data.last_rows, data.lengths)
+
+    @cached_property
+    def flatness(self) -> float:
+        """The share of the steps that pay exactly the median reward."""
+        rewards = self.unpack(self._table[None]).rewards[0, self.step_rows]
+        return (rewards == rewards.median()).float().mean().item()
 
     def packed(
         self, rows: Int[np.ndarray, "*batch row"], before: int, after: int

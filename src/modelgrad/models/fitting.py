@@ -82,8 +82,9 @@ class Fitter:
         architecture, metrics, first = self.model.architecture, self.metrics, None
         before, done = {part: self._optimizers[part].weights.clone() for part in self._parts}, 0
         rates = schedule(self.rate, updates, self.random.device)
+        rare = self._rare_rows() if fresh else np.zeros(0, int)
         for stage in rates.split(min(UPDATES_PER_POINT, math.ceil(updates / 3))):
-            rows = self._rows(len(stage), fresh)
+            rows = self._rows(len(stage), fresh, rare)
             batches = self.replay.batches(rows, architecture.history, architecture.horizon)
             totals = torch.zeros(len(self._parts), 2, 2, device=self.random.device)
             for packed, rate in zip(batches, stage, strict=True):
@@ -104,13 +105,28 @@ class Fitter:
         errors = [each.get(f"state_{rows}") for each in self.metrics[-3:]]
         return float(np.mean([each for each in errors if each is not None] or [math.inf]))
 
-    def _rows(self, updates: int, fresh: int) -> Int[np.ndarray, "update row"]:
+    def _rows(
+        self, updates: int, fresh: int, rare: Int[np.ndarray, " row"]
+    ) -> Int[np.ndarray, "update row"]:
         steps, random = self.replay.step_rows, self.random.numpy
         shape = (updates, len(self._member))
         among = np.where(
             random.random(shape) < RECIPE.model.recent, fresh or len(steps), len(steps)
         )
-        return steps[-1 - (random.random(shape) * among).astype(int)]
+        rows = steps[-1 - (random.random(shape) * among).astype(int)]
+        if len(rare):
+            lacking = RECIPE.model.rare - len(rare) / len(steps)
+            rows = np.where(random.random(shape) < lacking, random.choice(rare, shape), rows)
+        return rows
+
+    def _rare_rows(self) -> Int[np.ndarray, " row"]:
+        """The steps that earned a sparse reward, which a plain fit would lose. Replaying them more
+        also widens that reward while they are few, which leads a policy there."""
+        steps = self.replay.step_rows
+        if not self.model.outcomes.is_sparse or isinstance(self.replay, Relabelled):
+            return steps[:0]
+        rewards = self.replay.window(steps, 0, 0).rewards.flatten()
+        return steps[(rewards > rewards.median()).cpu().numpy()]
 
     def _descend(
         self, packed: Float[Tensor, "time row column"], rate: Float[Tensor, ""]

@@ -50,7 +50,7 @@ class Outcomes(nn.Module):
         for bound, seen in zip((self.lowest, self.highest), rewards.aminmax(), strict=True):
             bound.copy_(seen + RECIPE.model.reward_headroom * (seen - rewards.median()))
         # Where many rewards are one value, the others must not be taken for noise.
-        self.is_sparse = bool((rewards == rewards.median()).float().mean() > RECIPE.model.sparse)
+        self.is_sparse = replay.flatness > RECIPE.model.sparse
         if self.jump is not None and len(last):
             self.jump.copy_(last.max() * (last.max() > RECIPE.model.jump))
             self._note_jump()
@@ -82,7 +82,9 @@ class Outcomes(nn.Module):
         self, real: PerStep, *step: Float[Tensor, "time row _"]
     ) -> tuple[PerStep, PerStep]:
         return loss_and_error(
-            self.reward_network(self.reward_inputs(*step)), real, 1.0 if self.is_sparse else 0.5
+            self.reward_network(self.reward_inputs(*step)),
+            real,
+            1.0 if self.is_sparse else 0.5,
         )
 
     def end_loss(

@@ -72,7 +72,9 @@ class ActorCritic:
         if self.critic:
             self.critic.convert(old.states.from_units(states), rewards.from_units(old.rewards))
             self.critic.look_further(self.settings.discount or discount_for(fitter.replay))
-        self.learner.relay.share.fill_(RECIPE.policy.relayed)
+        self.learner.relay.share.fill_(
+            np.interp(fitter.replay.flatness, (0, 1), RECIPE.policy.relayed)
+        )
 
     def learn(self, updates: int) -> None:
         """The longer the policy has learned, the less a round moves it."""
