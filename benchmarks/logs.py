@@ -97,11 +97,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--logs", default=",".join(BENCHMARKS))
     parser.add_argument("--seeds", default="0,1,2")
+    parser.add_argument("--arrays", type=Path, help="a folder to save the parts in, for the peer")
     arguments = parser.parse_args()
     print("| Log | Median RMSE | Each seed | Median CPU seconds |\n|---|---|---|---|")
     for name in arguments.logs.split(","):
         parts, given, unit, per_file_unit, is_early = BENCHMARKS[name]
         training, test = (as_log(part, is_early) for part in parts(arguments.folder))
+        if arguments.arrays:
+            arrays = [np.hstack([each.actions, each.states]) for each in (training, test)]
+            np.savez(arguments.arrays / name, *arrays, given, per_file_unit)
         errors, seconds = [], []
         for seed in map(int, arguments.seeds.split(",")):
             started = time.process_time()

@@ -93,10 +93,11 @@ def test_a_sparse_goal_is_learned():
     assert mg.evaluate(agent, Reach()).mean_return > -13
 
 
-def test_a_network_that_is_converted_gives_the_same_in_the_new_units():
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_network_that_is_converted_gives_the_same_in_the_new_units(rank):
     generator, random = torch.Generator().manual_seed(0), np.random.default_rng(0)
     old, new = (Scale(random.normal(size=2), random.uniform(1, 2, 2)) for _ in range(2))
-    before = Network([3, 8, 8, 3], generator, members=2, gated=True)
+    before = Network([3, 8, 8, 3], generator, members=2, gated=True, rank=rank)
     before.linear.data.normal_(generator=generator)
     after, values = copy.deepcopy(before), random.normal(size=(6, 2))
     after.convert_inputs(*old.from_units(new))
@@ -107,6 +108,14 @@ def test_a_network_that_is_converted_gives_the_same_in_the_new_units():
         return np.c_[scale.restore(outputs[:, :2].numpy()), outputs[:, 2]]
 
     np.testing.assert_allclose(answer(after, new), answer(before, old), atol=1e-4)
+
+
+def test_a_linear_path_of_low_rank_starts_as_a_map_of_that_rank():
+    generator = torch.Generator().manual_seed(0)
+    inputs, left, right = (torch.randn(*n, generator=generator) for n in ((99, 9), (9, 2), (2, 7)))
+    network = Network([9, 4, 7], generator, gain=0.0, rank=2)
+    network.start_linear(0, inputs, inputs @ left @ right, 1e-9)
+    torch.testing.assert_close(network(inputs), inputs @ left @ right, atol=1e-4, rtol=0)
 
 
 def test_a_critic_keeps_its_values_when_it_looks_further_and_never_looks_less_far():

@@ -7,13 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelgrad.compute.capture import Captured
+from modelgrad.compute.capture import RECORDER, Captured
 from modelgrad.compute.choices import Choices
 from modelgrad.compute.network import Network
 from modelgrad.compute.optimizer import Adam
 from modelgrad.compute.replay.kernels import Op
 from modelgrad.compute.replay.recorder import Recorder, record
 from modelgrad.compute.runtime import learning
+from modelgrad.compute.scan import scan
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.is_available()"))]
 NATIVE = {
@@ -68,6 +69,49 @@ def test_replay_matches_autograd(name, rows, columns):
 def test_common_operations_never_go_back_to_pytorch(name):
     _, program = record(with_gradients(NATIVE[name]), list(torch.ones(2, 3, 4)), Recorder())
     assert all(isinstance(each.op, Op) for each in program.needed())
+
+
+@pytest.mark.parametrize("bend", [torch.tanh, torch.atan], ids=["native", "handed back"])
+@pytest.mark.parametrize("scaled", [False, True], ids=["closed", "reads an intermediate"])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 3), (130, 128)])
+def test_a_scan_gives_the_values_and_slopes_of_a_plain_loop(bend, scaled, rows, width):
+    generator = torch.Generator().manual_seed(0)
+    weight = (torch.randn(width, width, generator=generator) / width).requires_grad_()
+
+    def function(first, pushes):
+        first, scale = first.detach().requires_grad_(), pushes.mean().exp() if scaled else 1
+
+        def step(x, count, push):
+            hidden = bend(x @ weight.T + scale * push)
+            return x + hidden, count + 1, hidden.square()
+
+        xs, counts, squares = scan(step, [first, 0 * first.detach()], [pushes], [weight])
+        total = (xs.sin() * counts).sum() + squares.sum()
+        return [xs, counts, *torch.autograd.grad(total, [first, weight])]
+
+    captured = Captured(function)
+    for _ in range(3):
+        first, *pushes = torch.randn(7, rows, width, generator=generator)
+        weight.data *= 0.9
+        for replayed, exact in zip(
+            *(f(first, torch.stack(pushes)) for f in (captured, function)), strict=True
+        ):
+            torch.testing.assert_close(
+                replayed, exact, rtol=1e-4, atol=1e-4 * exact.abs().max().item()
+            )
+
+
+def test_a_longer_scan_is_no_longer_a_program():
+    def program(steps):
+        recorder = Recorder()
+        token = RECORDER.set(recorder)
+        summed = lambda xs: scan(lambda total, x: [total + x], [xs[0]], [xs], [])  # noqa: E731
+        (totals,), recorded = record(summed, [torch.ones(steps, 2)], recorder)
+        RECORDER.reset(token)
+        assert totals[-1].tolist() == [steps + 1] * 2
+        return recorded.instructions
+
+    assert len(program(3)) == len(program(300))
 
 
 def test_extreme_numbers_come_out_as_in_pytorch():

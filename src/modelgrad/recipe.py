@@ -69,6 +69,7 @@ class CautionRecipe(NamedTuple):
         2.0  # the shield expects what the model just missed, past this many errors
     )
     reserve: float = 0.4  # the share of an action's effect that safety must not count on
+    reserved: tuple[float, ...] = (0, 1, 0, -0.7)  # the share of it that rollouts keep, in turn
     stretch: float = 1.5  # the shield allows for the states moving this many times as far
     reaches: tuple[float, float] = (0.7, 0.4)  # of a stride, for a policy and for the last one
     straying: float = 0.7  # what that distance again counts, in deviations past a limit

@@ -119,7 +119,7 @@ class Network(nn.Module):
     def convert_outputs(self, gain: ArrayLike, shift: ArrayLike) -> None:
         """Give the first outputs as gain * y + shift, where it gave y."""
         gains, shifts = (self.weights[0].new_tensor(each) for each in (gain, shift))
-        for part in (self.weights[-1], self.biases[-1], self.linear):
+        for part in (self.weights[-1], self.biases[-1], None if self.rank else self.linear):
             if part is not None:
                 part[..., : len(gains)] *= gains
         self.biases[-1][..., : len(gains)] += shifts

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modelgrad.errors import InputError
 
-# Narrower networks finish an update on a CPU before a GPU has worked through its many kernels.
+# With no layer this wide, a CPU finishes an update before a GPU has worked through its kernels.
 GPU_WIDTH = 192
 MOST_THREADS = 4
 

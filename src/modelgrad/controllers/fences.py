@@ -22,6 +22,13 @@ OUTWARD = np.array([[-1], [1]])
 States = Float[Tensor, "time row state"]
 
 
+def past_limits(
+    states: Float[np.ndarray, "*row state"], limits: Float[np.ndarray, "2 state"]
+) -> Float[np.ndarray, "*row 2 state"]:
+    """How far each state is past each end: negative inside."""
+    return (states[..., None, :] - limits) * OUTWARD
+
+
 class Fences(nn.Module):
     """In standard units. Two safe values can make an unsafe pair, as heat and fuel do, so distance
     from the data is measured over all the states together."""
@@ -136,6 +143,8 @@ class ReservedWorld(World):
         self.fences = fences
 
     def step(self, carry: Carry, action: Action, exogenous: Inputs) -> tuple[Carry, Observation]:
-        shares = torch.cat([torch.full_like(action[:, :1], each) for each in (0, 1, 0, -0.7)], 1)
+        shares = torch.cat(
+            [torch.full_like(action[:, :1], each) for each in RECIPE.caution.reserved], 1
+        )
         action = self.fences.weakened(action, shares.view(-1, 1)[: len(action)])
         return super().step(carry, action, exogenous)

@@ -106,7 +106,7 @@ class Fitter:
         return float(np.mean([each for each in errors if each is not None] or [math.inf]))
 
     def _rows(
-        self, updates: int, fresh: int, rare: Int[np.ndarray, " row"]
+        self, updates: int, fresh: int, rare: Int[np.ndarray, " step"]
     ) -> Int[np.ndarray, "update row"]:
         steps, random = self.replay.step_rows, self.random.numpy
         shape = (updates, len(self._member))

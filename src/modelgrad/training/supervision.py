@@ -10,9 +10,8 @@ from jaxtyping import Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
 from modelgrad import options
-from modelgrad.analysis.forecast import imagined, imagined_returns
 from modelgrad.compute.runtime import Random
-from modelgrad.controllers.fences import OUTWARD, Fences, ReservedWorld, WaryWorld
+from modelgrad.controllers.fences import OUTWARD, Fences, ReservedWorld, WaryWorld, past_limits
 from modelgrad.controllers.imitation import (
     Surrogate,
     policy_imitation,
@@ -35,6 +34,7 @@ from modelgrad.models.free_run import free_runs, run_on
 from modelgrad.recipe import RECIPE
 from modelgrad.settings import TrainSettings
 from modelgrad.training.given import Start
+from modelgrad.training.vetting import earns_less, nears_limits
 
 
 class Supervisor:
@@ -98,7 +98,7 @@ class Supervisor:
                 len(advised)
             )
             action, intervened = self._scale.standardize(advised), False
-            if ((episode.state - self.limits) * OUTWARD > 0).any():
+            if (past_limits(episode.state, self.limits) > 0).any():
                 intervened = True
             elif shield and (self._chance.random() < say if self._discrete else say):
                 noise = self._noise * (1 if self._discrete else self._exploration)
@@ -121,7 +121,7 @@ class Supervisor:
         self._reviewed = count
         if not len(rows):
             return figures | {"say": self._earned}
-        beyond = bool(((data.states[rows + 1][:, None] - self.limits) * OUTWARD > 0).any())
+        beyond = bool((past_limits(data.states[rows + 1], self.limits) > 0).any())
         ended = np.isin(rows + 1, data.last_rows[data.terminated]).any()
         expected = model is None or self._went_as_expected(model, data, rows)
         room = abs(data.states[rows + 1][:, None] - self.limits).min((0, 1))
@@ -183,15 +183,7 @@ class Supervisor:
 
     def vet(self, model: Ensemble, replay: Replay, policy: NetworkPolicy) -> None:
         """After the policy has learned. If it would earn less than the start, it begins again."""
-        if self._student is None or not self.start:
-            return
-        count, steps = RECIPE.caution.trial
-        rows = np.append(model.data.first_rows[-count // 2 :], replay.spread_rows(0, count))
-        ours, theirs = (
-            imagined_returns(model, each, replay, rows, steps, False)
-            for each in (policy, self._student)
-        )
-        if (ours - theirs).mean() < -(ours - theirs).std() / len(rows) ** 0.5:
+        if self._student and self.start and earns_less(model, replay, policy, self._student):
             policy.load_state_dict(self._student.state_dict())
 
     def sends_back(self, model: Ensemble, replay: Replay, policy: NetworkPolicy) -> bool:
@@ -199,16 +191,9 @@ class Supervisor:
         the model it nears a limit from a first state. In the end the start's copy replaces it."""
         if not (self._has_limits and self._student):
             return False
-        recipe, (count, steps) = RECIPE.caution, RECIPE.caution.trial
-        rows = np.resize(model.data.first_rows[-count:], count)
-
-        def excess(each: Policy) -> Float[np.ndarray, "2 state"]:
-            seen = imagined(model, each, replay, rows, 2 * steps, False)[0].observations
-            states = model.scaling.states.restore(seen.flatten(0, 1).cpu().numpy())
-            return ((states[:, None] - self.limits) * OUTWARD).max(0)
-
-        allowed = np.maximum(-recipe.clearance * self._recent_error, excess(self._student))
-        if (excess(policy) <= allowed).all():
+        recipe = RECIPE.caution
+        inner = self.limits - OUTWARD * recipe.clearance * self._recent_error
+        if not nears_limits(model, replay, policy, self._student, inner):
             return False
         self._rejections += 1
         if self._rejections > recipe.rejections:
@@ -240,7 +225,7 @@ class Supervisor:
 
     def _check_first(self, state: Float[np.ndarray, " state"]) -> None:
         names = self.collector.journal.signals.states
-        for end, index in np.argwhere((state - self.limits) * OUTWARD > 0):
+        for end, index in np.argwhere(past_limits(state, self.limits) > 0):
             raise InputError(
                 f"The first state is outside the limits: {names[index]} is {state[index]:g}, and "
                 f"its limit is {self.limits[end, index]:g}. No action was applied."
