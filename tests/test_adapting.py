@@ -22,6 +22,8 @@ from modelgrad.controllers.world import World, imagine
 from modelgrad.data.goals import Goals, Relabelled
 from modelgrad.data.replay import Replay
 from modelgrad.data.scaling import Scale, Scaling
+from modelgrad.models.selection import architecture_for, new_fitter
+from modelgrad.settings import FitSettings
 from modelgrad.training.exploring import nothing_found
 
 PLANE = Box(-2, 2, (2,), np.float64)
@@ -153,6 +155,19 @@ def test_the_discount_follows_the_episodes_and_fading_rewards(
         terminated=np.full(episodes, ended),
     )
     assert discount_for(replay_of(data)) == discount
+
+
+@pytest.mark.parametrize(("fresh", "share"), [(0, 0.01), (1000, 0.1)], ids=["fit", "train"])
+def test_only_train_replays_a_rare_reward_more(monkeypatch, fresh, share):
+    data, drawn = mg.collect(Slider(), steps=1000), []
+    data = replace(data, rewards=1.0 * np.isin(range(len(data.states)), data.step_rows[::100]))
+    batches = Replay.batches
+    monkeypatch.setattr(Replay, "batches", lambda *given: drawn.append(given[1]) or batches(*given))
+    with learning():
+        new_fitter(data, architecture_for(data, "mlp", FitSettings()), Random(0)).learn(
+            90, fresh=fresh
+        )
+    assert data.rewards[np.vstack(drawn)].mean() == pytest.approx(share, rel=0.25)
 
 
 def test_a_last_reward_is_learned_apart_and_survives_saving(tmp_path):

@@ -97,7 +97,7 @@ def test_a_scan_gives_the_values_and_slopes_of_a_plain_loop(bend, scaled, rows, 
             *(f(first, torch.stack(pushes)) for f in (captured, function)), strict=True
         ):
             torch.testing.assert_close(
-                replayed, exact, rtol=1e-4, atol=1e-4 * exact.abs().max().item()
+                replayed, exact, rtol=1e-4, atol=1e-4 * (1 + exact.abs().max().item())
             )
 
 

@@ -1,6 +1,8 @@
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from logged import closed_loop, lag, log, noise, rmse, steps
@@ -245,3 +247,14 @@ def test_a_smooth_test_signal_is_not_taken_for_feedback():
     inputs = np.sin(times * np.arange(1, 15) * 0.0123 + phases).sum(1).round(4)
     data = log({"y": lag(lag(inputs, 0.95), 0.9) + noise(1000, 0.001)}, {"u": inputs})
     assert not under_feedback(data, Scaling.of(data))
+
+
+def test_the_first_guess_for_many_states_needs_little_memory():
+    states = np.random.default_rng(0).normal(size=(400, 151)).cumsum(0)
+    data = mg.read(pd.DataFrame(states), states=[*range(150)], actions=[150])
+    replay = Replay(data, Scaling.of(data), np.full(400, -1))
+    guess = Autoregression(replay, np.zeros((150, 0)), (0,), 1)
+    tracemalloc.start()
+    cell, peak = guess.cell(75), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(cell.stride) == 225 and peak < 100e6

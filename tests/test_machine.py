@@ -20,6 +20,9 @@ from made_up import Slider
 
 import modelgrad as mg
 from modelgrad.cli.commands import main
+from modelgrad.controllers.fences import Fences
+from modelgrad.controllers.shield import Shield
+from modelgrad.data.collector import Episode
 from modelgrad.runs.folder import RunFolder
 from modelgrad.training.actor_critic import ActorCritic
 
@@ -265,3 +268,24 @@ def test_a_policy_that_would_earn_less_than_the_start_is_not_kept(monkeypatch):
     monkeypatch.setattr(ActorCritic, "learn", spoil)
     agent = mg.train(Boiler(), steps=300, start=proportional, kind="rnn")
     assert agent.predict([60.0], None)[0] == pytest.approx(50, abs=8)
+
+
+def test_a_policy_that_would_pass_a_limit_alone_is_not_handed_over(monkeypatch):
+    def spoil(self, updates):
+        self.policy.network.biases[-1].data += 5
+
+    monkeypatch.setattr(ActorCritic, "learn", spoil)
+    agent = mg.train(Boiler(), steps=400, start=proportional, limits=LIMITS)
+    mg.evaluate(agent, test := Boiler(), episodes=1)
+    assert 55 < max(test.temperatures) < 70
+
+
+@pytest.mark.parametrize(("surprise", "intervenes"), [(0, False), (1, True)])
+def test_the_shield_expects_more_of_what_the_model_just_missed(careful, surprise, intervenes):
+    agent, size = careful[0], torch.tensor([0.01])
+    model, fences = agent.model.ensemble, Fences(1, 1)
+    fences.ends[:] = torch.from_numpy(model.scaling.states.standardize(np.array([[0.0], [70]])))
+    shield = Shield(model, agent.policy, lambda carry: 0 * carry[:, :1], fences, True, 0.01, size)
+    episode = Episode(0, np.array([60.0 + surprise]))
+    episode.recent.extend([np.array([60.0, 50])] * 20)
+    assert shield(episode, np.zeros(1), np.zeros(1))[1] == intervenes

@@ -100,8 +100,9 @@ def test_the_rate_the_entropy_and_the_exploration_take_effect():
         mg.train(Slider(), steps=100, width=8, **given)
         for given in ({}, {"learning_rate": 1e-8}, {"entropy": 10}, {"exploration": 0.1})
     )
-    push = [abs(each.predict([0.8])[0]) for each in (usual, slow, vague)]
-    assert push[0] > 0.5 and push[1] < 0.1 and push[2] < push[0] - 0.05
+    assert abs(usual.predict([0.8])[0]) > 0.5 and abs(slow.predict([0.8])[0]) < 0.1
+    spreads = [a.policy.head.spread(a.policy.network(torch.zeros(1, 1))) for a in (usual, vague)]
+    assert spreads[1] > spreads[0] + 0.1
     assert abs(calm.data.actions[:50]).max() <= 0.1 < 0.8 < abs(usual.data.actions[:50]).max()
     assert calm.data.actions[-30:].std() < usual.data.actions[-30:].std()
 

@@ -27,6 +27,7 @@ class RoundsRecipe(NamedTuple):
     mature: int = 8000  # steps after the objective last changed, the policy's rate falls
     decay: float = 0.75  # with the steps to this power,
     averaging: float = 0.3  # and the agent's weights go only this share of the way to each round's
+    adjusting: int = 3  # the policy's updates are this many times more when the discount has risen
     offline: int = 6  # the first round's updates are this many times more with earlier data
     longest_episode: int = 1000  # `cem` and `reinforce` cut a real episode here
     first_steps: int = 500  # their first round only shows how large the states are

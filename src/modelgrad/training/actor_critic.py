@@ -51,7 +51,7 @@ class ActorCritic:
         self.world, self.settings, self.learned = world, settings, copy.deepcopy(earlier)
         self.policy, self.critic = self.learned[:2]
         self.learner = gradient_for(world, self.policy, self.critic, settings, random)
-        self._form = world.objective.form
+        self._form, self._discount = world.objective.form, self.critic and self.critic.discount
 
     @property
     def age(self) -> int:
@@ -85,7 +85,11 @@ class ActorCritic:
         if not (self.critic or settings.horizon):
             learner.hyper = learner.hyper._replace(horizon=episode_length(self.world.model.data))
         learner.entropy.fill_(self.learned.boldness * (settings.entropy or 0))
-        learner.learn(updates)
+        # While values rise to a longer view, the policy would linger wherever they rose first.
+        discount = self.critic and self.critic.discount
+        for _ in range(1 if discount == self._discount else recipe.adjusting):
+            learner.learn(updates)
+        self._discount = discount
         if is_hard(self.world.model):
             self._tune_entropy(least=youth**2)
 

@@ -164,6 +164,8 @@ class Supervisor:
             self._imitation.learn(replay, self._rows, labels, model.architecture.members)
             if self._student is None:
                 self._student = copy.deepcopy(policy)
+                # From outputs that saturate, no gradient would lead back.
+                self._student.network.convert_outputs(*np.zeros((2, policy.head.size)))
                 self._lessons = policy_imitation(self._student, self.random)
                 self._lessons.learn(replay, self._rows, labels)
             self._student.change.copy_(policy.change)
