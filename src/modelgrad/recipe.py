@@ -309,6 +309,7 @@ class RegulatorRecipe(NamedTuple):
     beyond: tuple[float, float] = (0.03, 1.0)  # set points pass the log by a share of its range:
     straight: float = 0.05  # this over the change in the gain's logarithm, within those two
     gain_error: float = 1.5  # the most that an action's gain is off by, as a factor
+    unlogged: float = 0.5  # and beyond its logged range, by this share more
     load: float = 0.02  # the usual size of a load, as a share of an action's range
     lag: float = 0.05  # the most lag that is added, as a share of the rig's pace
     least_noise: float = 0.003  # added to each sensor, as a share of the state's span

@@ -90,7 +90,8 @@ class LoopTest:
 
 @torch.no_grad()
 def run_tests(world: RigWorld, regulator: Regulator) -> LoopTest:
-    """Play each step on each model, once without noise and load and once with them.
+    """Play each step on each model, once as modelled, and once with noise, a load, and actions that
+    do more beyond their logged range.
 
     A switch never rests, so stability is that of its mean, while the limits see its ripple too.
     """
@@ -101,7 +102,11 @@ def run_tests(world: RigWorld, regulator: Regulator) -> LoopTest:
     course = np.repeat(low + places * (high - low), [steps // 2, 2 * steps], 0)
     noisy = np.arange(course.shape[1]) // len(STEPS) % 2 == 1
     scenario = world.sampler.step_test(
-        course, world.history, np.random.default_rng(0), noisy[:, None]
+        course,
+        world.history,
+        np.random.default_rng(0),
+        noisy[:, None],
+        beyond=RECIPE.regulator.unlogged * noisy[:, None],
     )
     rollout = imagine(world, regulator, scenario, None)
     carries = rollout.carries[..., : model.dynamics.carry_size]

@@ -34,6 +34,8 @@ class Exogenous(NamedTuple):
     speed: Float[Tensor, "*row action"]
     gain: Float[Tensor, "*row action"]
     load: Float[Tensor, "*row action"]
+    # What lies beyond the logged actions acts by this share more, as through a curved valve.
+    beyond: Float[Tensor, "*row action"]
     # The states show this part of a step sooner than the model has it.
     early: Float[Tensor, "*row 1"]
     # What an unmeasured load adds to the model's carry.
@@ -52,7 +54,7 @@ class ScenarioSampler:
         self.replay, self.task, self.plant = replay, task, plant
         self.forecaster = Forecaster(model, replay, task, limits)
         self.references = References(plant.states[:, task.tracked], plant.pace, plant.settles)
-        self.sizes = [*task.layout.sizes, *task.layout.sizes[2:0:-1], *[len(plant.ranges)] * 4]
+        self.sizes = [*task.layout.sizes, *task.layout.sizes[2:0:-1], *[len(plant.ranges)] * 5]
         self.sizes += [1, len(plant.drift), 1]
         # Above 1, the rig is taken to differ more from its model, for a gentler controller.
         self.doubt = 1.0
@@ -124,6 +126,7 @@ class ScenarioSampler:
             speed=1 / (1 + lag),
             gain=gain,
             load=(1 - gain) * plant.actions[points] + load,
+            beyond=RECIPE.regulator.unlogged * random.uniform(-1, 1, shape) * chance(0.5),
             early=(-delay).clip(0),
             handed_over=~chance(RECIPE.regulator.fresh) & self.hands_over,
         )
@@ -138,6 +141,7 @@ class ScenarioSampler:
         gain: np.ndarray | float = 1,
         late: np.ndarray | float = 0,
         known: Float[np.ndarray, "coming row known"] | None = None,
+        beyond: np.ndarray | float = 0,
     ) -> Scenario:
         """From the operating point nearest each first set point. Unless their course is given, the
         disturbances are held, and the schedules are at their means."""
@@ -165,6 +169,7 @@ class ScenarioSampler:
             speed=1,
             gain=gain,
             load=(1 - gain) * plant.actions[points],
+            beyond=beyond,
             early=0,
             handed_over=1,
         )

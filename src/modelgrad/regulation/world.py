@@ -35,6 +35,7 @@ class RigWorld(World):
         self.carry_size = sum(self.parts)
         self._middle = self.costs.covered.mean(0)
         self._reach = self.costs.covered[1] - self._middle
+        self._logged = replay.window(replay.step_rows, 0, 0).actions[0].aminmax(dim=0)
         # The rows before a rollout that the model and the regulator read.
         self.history = max(Regulator.history, model.architecture.history)
 
@@ -93,7 +94,8 @@ class RigWorld(World):
             action.register_hook(lambda slope: slope.minimum(steepest).maximum(-steepest))
         inner, last, arrived = carry.split(self.parts, -1)
         arrived = torch.lerp(arrived, torch.lerp(action, last, outside.late), outside.speed)
-        felt = torch.addcmul(outside.load, arrived, outside.gain)
+        unlogged = (arrived - self._logged[1]).relu() - (self._logged[0] - arrived).relu()
+        felt = torch.addcmul(outside.load, arrived, outside.gain).addcmul(unlogged, outside.beyond)
         if outside.drift.shape[-1]:
             inner = inner + outside.drift
         before = inner[:, : dynamics.state_size]
