@@ -25,7 +25,11 @@ class RoundsRecipe(NamedTuple):
     first_check: float = 150.0  # steps before the kind of model is first questioned
     check_growth: float = 1.6  # the data grows by this factor until it is questioned again
     mature: int = 8000  # steps after the objective last changed, the policy's rate falls
-    decay: float = 0.75  # with the steps to this power,
+    decay: float = 0.75  # with the steps to this power
+    ripening: tuple[float, float] = (0.45, 0.75)  # between these shares of a long run's steps,
+    long_run: int = 4000  # once it has this many,
+    ripe_rate: float = 0.4  # the rate falls to this share as well,
+    ripe_noise: float = 0.25  # the real noise to this,
     averaging: float = 0.3  # and the agent's weights go only this share of the way to each round's
     adjusting: int = 3  # the policy's updates are this many times more when the discount has risen
     offline: int = 6  # the first round's updates are this many times more with earlier data

@@ -58,6 +58,21 @@ class ActorCritic:
         """The real steps since the objective last changed, which upsets a policy."""
         return self.world.model.data.steps - self.learned.settled_at
 
+    @property
+    def ripeness(self) -> float:
+        """From 0 to 1 as a long run nears its end, when it matters more to keep than to find."""
+        steps, recipe = self.world.model.data.steps, RECIPE.rounds
+        first, last = np.multiply(recipe.ripening, self.settings.steps or 0)
+        return float(
+            np.interp(steps, (max(first, recipe.long_run), max(last, 2 * recipe.long_run)), (0, 1))
+        )
+
+    @property
+    def youth(self) -> float:
+        """The longer the policy has learned, the less a round moves it."""
+        recipe = RECIPE.rounds
+        return min(1, recipe.mature / max(self.age, 1)) ** recipe.decay
+
     def take(self, fitter: Fitter) -> None:
         """Follow the model. A change of its units is folded into the networks' outer layers."""
         world, old = self.world, self.learned
@@ -77,10 +92,9 @@ class ActorCritic:
         )
 
     def learn(self, updates: int) -> None:
-        """The longer the policy has learned, the less a round moves it."""
         settings, learner, recipe = self.settings, self.learner, RECIPE.rounds
         assert settings.learning_rate
-        youth = min(1, recipe.mature / max(self.age, 1)) ** recipe.decay
+        youth = self.youth * (1 - self.ripeness * (1 - recipe.ripe_rate))
         learner.hyper = learner.hyper._replace(rate=youth * settings.learning_rate)
         if not (self.critic or settings.horizon):
             learner.hyper = learner.hyper._replace(horizon=episode_length(self.world.model.data))
@@ -91,7 +105,7 @@ class ActorCritic:
             learner.learn(updates)
         self._discount = discount
         if is_hard(self.world.model):
-            self._tune_entropy(least=youth**2)
+            self._tune_entropy(least=self.youth**2)
 
     @torch.no_grad()
     def _tune_entropy(self, least: float) -> None:
@@ -111,10 +125,10 @@ def units(world: World) -> tuple[Scale, Scale]:
 
 
 def averaged(
-    policy: NetworkPolicy, last: NetworkPolicy, units: Conversion, age: int
+    policy: NetworkPolicy, last: NetworkPolicy, units: Conversion, ripeness: float
 ) -> NetworkPolicy:
     """With many steps, a running average of the rounds' weights is steadier than any one."""
-    share = max(RECIPE.rounds.mature / max(age, 1), RECIPE.rounds.averaging)
+    share = 1 - ripeness * (1 - RECIPE.rounds.averaging)
     if share >= 1 or last.shape != policy.shape:
         return policy
     policy, last = copy.deepcopy((policy, last))

@@ -42,7 +42,9 @@ class Explorer:
         # Whether this round is the policy's, and whether it is curiosity's.
         self.follows_policy = self.is_curious = False
 
-    def actor(self, agent: Agent, objective: Return, policy: Policy, fitter: Fitter) -> Actor:
+    def actor(
+        self, agent: Agent, objective: Return, policy: Policy, fitter: Fitter, ripeness: float
+    ) -> Actor:
         """`policy` is the latest round's own, where the agent's may be an average."""
         data, recipe = fitter.model.data, RECIPE.exploring
         stalled = nothing_found(data, agent.scaling, recipe.stall)
@@ -62,7 +64,9 @@ class Explorer:
             max(self._calm * recipe.calming ** (1 if failed else -1), recipe.calmest), 1
         )
         acting = agent.controller if agent.method == "mpc" else policy
-        return self._acting(acting, agent.scaling, self._share * self._calm)
+        # Noise slows a policy, so without it the agent would meet states that no step has shown.
+        quiet = 1 - ripeness * (1 - RECIPE.rounds.ripe_noise)
+        return self._acting(acting, agent.scaling, self._share * self._calm * quiet)
 
     def _curious_policy(self, fitter: Fitter) -> Policy:
         model = fitter.model

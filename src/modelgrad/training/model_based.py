@@ -104,7 +104,9 @@ class ModelRounds:
             return self.supervisor.actor(self._last_model, self._policy)
         if not (self._latest and self._policy and (fitter := self.modeller.fitter)):
             return self.explorer.at_random
-        return self.explorer.actor(self._latest, self._objective, self._policy, fitter)
+        return self.explorer.actor(
+            self._latest, self._objective, self._policy, fitter, self.actor_critic.ripeness
+        )
 
     def _world(self, fitter: Fitter) -> World:
         # Limits come with fences of their own around the data.
@@ -143,7 +145,7 @@ class ModelRounds:
         model = Model(fitter.model.snapshot(), dict(settings), list(fitter.metrics))
         if last and isinstance(last.policy, NetworkPolicy):
             conversion = last.scaling.states.from_units(model.scaling.states)
-            policy = averaged(policy, last.policy, conversion, self.actor_critic.age)
+            policy = averaged(policy, last.policy, conversion, self.actor_critic.ripeness)
         return Agent(
             policy,
             model.scaling,
