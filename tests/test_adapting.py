@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import gymnasium
 import numpy as np
@@ -24,6 +25,7 @@ from modelgrad.data.replay import Replay
 from modelgrad.data.scaling import Scale, Scaling
 from modelgrad.models.selection import architecture_for, new_fitter
 from modelgrad.settings import FitSettings
+from modelgrad.training.actor_critic import ActorCritic
 from modelgrad.training.exploring import nothing_found
 
 PLANE = Box(-2, 2, (2,), np.float64)
@@ -168,6 +170,15 @@ def test_only_train_replays_a_rare_reward_more(monkeypatch, fresh, share):
             90, fresh=fresh
         )
     assert data.rewards[np.vstack(drawn)].mean() == pytest.approx(share, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("steps", "budget", "ripeness"),
+    [(900, 900, 0), (9000, 20_000, 0), (12_000, 20_000, 0.5), (15_000, 20_000, 1)],
+)
+def test_only_a_long_run_ripens_and_only_toward_its_end(steps, budget, ripeness):
+    learner = MagicMock(**{"world.model.data.steps": steps, "settings.steps": budget})
+    assert ActorCritic.ripeness.fget(learner) == pytest.approx(ripeness)
 
 
 def test_a_last_reward_is_learned_apart_and_survives_saving(tmp_path):

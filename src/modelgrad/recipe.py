@@ -76,10 +76,11 @@ class CautionRecipe(NamedTuple):
     reserve: float = 0.4  # the share of an action's effect that safety must not count on
     reserved: tuple[float, ...] = (0, 1, 0, -0.7)  # the share of it that rollouts keep, in turn
     stretch: float = 1.5  # the shield allows for the states moving this many times as far
-    reaches: tuple[float, float] = (0.7, 0.4)  # of a stride, for a policy and for the last one
+    reach: float = 0.7  # of a stride, for a policy,
+    last_approach: float = 0.6  # and this share of that toward a limit, for the last one
     straying: float = 0.7  # what that distance again counts, in deviations past a limit
     # What the shield, a policy, and the last one keep clear of a limit, in errors of the model.
-    margins: tuple[float, ...] = (3.0, 3.5, 4.5)
+    margins: tuple[float, ...] = (3.0, 3.5, 4.0)
     widening: float = 1.5  # their factor each time that a limit is passed all the same
     clearance: float = 2.0  # the last policy is rejected if, in the model, it comes within so many,
     last_widening: float = 1.2  # and then its margin grows by this factor,
@@ -87,8 +88,10 @@ class CautionRecipe(NamedTuple):
     # The shares of the way from the start's action to the policy's that the shield tries.
     concessions: tuple[float, ...] = (1.0, 0.9, 0.75, 0.5)
     round_growth: float = 0.03  # limits are neared a round at a time, so rounds stay short
-    from_starts: float = 0.4  # of the rollouts, since a rush from the first state overshoots
-    kick: float = 1.0  # deviations by which half of them start beside the data, without limits
+    relayed: float = 0.5  # of the rollouts, with limits: the fences are known only near the data
+    kick: float = (
+        1.0  # deviations by which half of the rollouts start beside the data, without limits
+    )
     look_ahead: int = 20  # steps, and the model's history on top
     trespass: float = 10.0  # the policy's price for a deviation past its fence, in typical rewards
     trust_region: float = 5.0  # and for going past its say by as much again,

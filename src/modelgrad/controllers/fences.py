@@ -55,9 +55,11 @@ class Fences(nn.Module):
         limits: Float[np.ndarray, "2 state"],
         margin: Float[np.ndarray, " state"],
         reach: float,
+        approach: float,
         escapes: Int[np.ndarray, " row"],
     ) -> None:
-        """From limits and a margin in the user's units. `reach` scales how far beyond the data.
+        """From limits and a margin in the user's units. `reach` scales how far beyond the data,
+        and toward a limit, `approach` does so again.
 
         The rows of narrow `escapes` show no safe ground to go on from.
         """
@@ -71,7 +73,9 @@ class Fences(nn.Module):
             recipe.stride, recipe.longest_stride * (ways / np.ptp(visited, axis=0).clip(1e-9)).min()
         )
         room = (limits - visited) * OUTWARD - margin
-        ends = visited + OUTWARD * np.minimum(room, reach * recipe.approach * room.clip(0))
+        ends = visited + OUTWARD * np.minimum(
+            room, reach * approach * recipe.approach * room.clip(0)
+        )
         seen = scale.standardize(states)
         gain = 1 / (reach * max(stride, recipe.stride / 6) * np.ptp(seen, axis=0)).clip(1e-3)
         points, distances, chosen = seen * gain, np.full(len(seen), np.inf), [0]
@@ -134,7 +138,7 @@ class WaryWorld(World):
 class ReservedWorld(World):
     """In some rollouts the actuators keep their reserve, and in some they are stronger."""
 
-    from_starts = RECIPE.caution.from_starts
+    relayed = RECIPE.caution.relayed, RECIPE.caution.relayed
 
     def __init__(
         self, model: Ensemble, replay: Replay, objective: Objective, fences: Fences

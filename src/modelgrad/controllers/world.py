@@ -76,7 +76,7 @@ class Objective:
 class World:
     """A model and an objective. Each row of a batch stays with one member of the ensemble."""
 
-    from_starts = RECIPE.policy.from_starts[0]
+    from_starts, relayed = RECIPE.policy.from_starts[0], RECIPE.policy.relayed
     # 1 if some rollouts start ahead of the best real rewards, and -1 if ahead of the worst.
     seeks = 1
 

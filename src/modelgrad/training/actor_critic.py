@@ -87,9 +87,7 @@ class ActorCritic:
         if self.critic:
             self.critic.convert(old.states.from_units(states), rewards.from_units(old.rewards))
             self.critic.look_further(self.settings.discount or discount_for(fitter.replay))
-        self.learner.relay.share.fill_(
-            np.interp(fitter.replay.flatness, (0, 1), RECIPE.policy.relayed)
-        )
+        self.learner.relay.share.fill_(np.interp(fitter.replay.flatness, (0, 1), world.relayed))
 
     def learn(self, updates: int) -> None:
         settings, learner, recipe = self.settings, self.learner, RECIPE.rounds

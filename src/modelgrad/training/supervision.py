@@ -179,7 +179,8 @@ class Supervisor:
             self._fences,
             model,
             RECIPE.caution.margins[1 + is_last],
-            RECIPE.caution.reaches[is_last],
+            RECIPE.caution.reach,
+            RECIPE.caution.last_approach if is_last else 1,
         )
         return self._has_aim(model)
 
@@ -202,12 +203,13 @@ class Supervisor:
             policy.load_state_dict(self._student.state_dict())
             return False
         margin = recipe.margins[-1] * recipe.last_widening**self._rejections
-        self._place(self._fences, model, margin, recipe.reaches[-1])
+        self._place(self._fences, model, margin, recipe.reach, recipe.last_approach)
         return True
 
     @property
     def _recent_error(self) -> Float[np.ndarray, " state"]:
-        return np.median(self._errors[-5:], axis=0)
+        """That of the worse rounds, since a calm one says little about a rush toward a limit."""
+        return np.quantile(self._errors[-5:], 0.8, axis=0)
 
     def _tested(self, departures: Float[np.ndarray, "step action"]) -> float:
         """The say that these departures from the start's actions vouch for. What was not used has
@@ -264,7 +266,9 @@ class Supervisor:
         tolerated = np.maximum(RECIPE.caution.surprise * usual, RECIPE.caution.explained * changes)
         return bool((errors[0] <= tolerated + 1e-6).all())
 
-    def _place(self, fences: Fences, model: Ensemble, errors: float, reach: float) -> None:
+    def _place(
+        self, fences: Fences, model: Ensemble, errors: float, reach: float, approach: float = 1
+    ) -> None:
         recipe, recent = RECIPE.caution, self._errors[-5:]
         # Errors that grow as the frontier moves out show a system that curves away from its model.
         ways = abs(self.limits - model.data.states[0]).min(0)
@@ -282,7 +286,9 @@ class Supervisor:
             recipe.escape
         )
         margin = errors * self._caution * self._recent_error
-        fences.place(model, self.limits, margin, reach, escapes[escapes < len(model.data.states)])
+        fences.place(
+            model, self.limits, margin, reach, approach, escapes[escapes < len(model.data.states)]
+        )
 
 
 def _usual_error(model: Ensemble) -> Float[np.ndarray, " state"]:
