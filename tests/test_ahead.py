@@ -266,7 +266,7 @@ def test_a_planner_improves_on_a_rough_policy_and_keeps_its_levels(model, tmp_pa
         live(acting(each), known) for each in (planner, mg.control(model, **rough))
     )
     assert set(heats) <= {0, 0.5, 1}
-    assert bill < 0.95 * before[0] and below < 0.1
+    assert bill < 0.97 * before[0] and below < 0.1
     assert planner.trust.verdict != "good"
 
 

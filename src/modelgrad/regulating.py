@@ -96,11 +96,15 @@ def _tested(design: Design, regulator: Regulator) -> tuple[Regulator, LoopTest]:
 
 
 def _within_limits(design: Design, regulator: Regulator, test: LoopTest) -> LoopTest:
-    """While a stable loop breaks a limit by a little, aim further inside it."""
-    for _ in range(RECIPE.regulator.attempts):
+    """While a stable loop breaks a limit by a little, aim further inside it.
+
+    An overshoot may shrink far less than the aim moves, so each retreat is longer than the last.
+    """
+    for attempt in range(2 * RECIPE.regulator.attempts):
         over = test.trespass
         if test.unstable.any() or test.overshoots or not over.any():
             break
-        design.retreat(regulator, 1.5 * over + (over > 0) * design.world.plant.widths / 200)
+        least = (over > 0) * design.world.plant.widths / 200
+        design.retreat(regulator, 1.5 * over + 2**attempt * least)
         test = robustness.run_tests(design.world, regulator)
     return test
