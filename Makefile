@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint requirements.txt --editable
 CORE = agent as_env cli compute envs export resume runs tables_reading tables_time tables_writing vector

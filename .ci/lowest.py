@@ -11,4 +11,4 @@ project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
 extras = [project["optional-dependencies"][name] for name in ("tables", "onnx")]
 for requirement in itertools.chain(project["dependencies"], *extras):
     if not requirement.startswith("torch"):
-        print(requirement.replace(">=", "=="))
+        print(requirement.partition(";")[0].replace(">=", "=="))

@@ -13,9 +13,9 @@ if [ ! -e "$folder/ready" ]; then
     rm -rf "$folder/root" "$folder/packages"
     mkdir -p "$folder"
     mmdebstrap --quiet --variant=extract --architectures=arm64 \
-        --include=python3.11,libstdc++6 bookworm "$folder/root"
+        --include=python3.14,libstdc++6 forky "$folder/root"
     # pip would pick PyTorch's dependencies for this computer, which on x86 are CUDA's.
-    install=("$python" -m pip install --quiet --target "$folder/packages" --python-version 3.11
+    install=("$python" -m pip install --quiet --target "$folder/packages" --python-version 3.14
         --only-binary :all: --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64
         --platform manylinux2014_aarch64)
     "${install[@]}" --no-deps torch==2.10.0
@@ -28,4 +28,4 @@ fi
 
 # The Cortex-A76 is a Raspberry Pi 5's.
 PYTHONPATH="src:tests:$folder/packages" NUMBA_CACHE_DIR="$folder/kernels" \
-    qemu-aarch64 -cpu cortex-a76 -L "$folder/root" "$folder/root/usr/bin/python3.11" benchmarks/arm.py
+    qemu-aarch64 -cpu cortex-a76 -L "$folder/root" "$folder/root/usr/bin/python3.14" benchmarks/arm.py

@@ -208,7 +208,7 @@ def make_log(rig: Rig, seed: int) -> pd.DataFrame:
             return signal
         return (pid(measured, signal) + random.normal(0, 0.03 * np.ptp(rig.ends))).clip(*rig.ends)
 
-    signals = np.stack(list(map(steps, low, high)), 1)
+    signals = np.stack(list(map(steps, low, high, strict=True)), 1)
     _, measured, actions = run(rig, controller, signals, np.ones(1), seed=seed + 1)
     columns = [*rig.states, *rig.bounds]
     return pd.DataFrame(np.hstack([measured[:, 0], actions[:, 0]]), columns=columns)

@@ -19,10 +19,10 @@ def is_array(hint):
 
 def fits(value, hint):
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
+    if origin is types.UnionType:
         return any(fits(value, part) for part in parts if value is None or part is not type(None))
     if origin is tuple and ... not in parts and isinstance(value, tuple):
-        return all(map(fits, value, parts))
+        return all(map(fits, value, parts, strict=True))
     return isinstance(value, hint) if is_array(hint) else True
 
 

@@ -240,7 +240,7 @@ def _if_stopped(advice: str) -> None:
     click.get_current_context().meta[GO_ON] = advice
 
 
-def _model(run: Path) -> "mg.Model":
+def _model(run: Path) -> mg.Model:
     loaded = mg.load(run)
     model = loaded.model if isinstance(loaded, mg.Agent) else loaded
     if model is None:
@@ -248,7 +248,7 @@ def _model(run: Path) -> "mg.Model":
     return model
 
 
-def _agent(run: Path) -> "mg.Agent":
+def _agent(run: Path) -> mg.Agent:
     loaded = mg.load(run)
     if not isinstance(loaded, mg.Agent):
         raise InputError(

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 import click
 
 from modelgrad.errors import InputError
 from modelgrad.settings import Limit, Range, Settings
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+type Command = Callable[..., Any]
 
 # NAME=VALUE, where the name may hold "=" or commas, and so may the value, as in "heater=0,100".
 PAIR = re.compile(r"\s*(.+?)\s*=([^=,]*(?:(?:,[-+.\d\s]+)+|,[^=,]*)?)(?:,|$)")
@@ -44,7 +44,7 @@ def flag(
 ) -> Callable[[Command], Command]:
     """A flag whose value is None unless it is given, so that the call's own default holds."""
     spelling = "--" + name.replace("_", "-")
-    kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    kinds = get_args(kind) if isinstance(kind, UnionType) else (kind,)
     kinds = tuple(each for each in kinds if each is not NoneType)
     if bool in kinds:
         negation = "" if default is False else f"/--no-{spelling[2:]}"

@@ -1,7 +1,5 @@
 """What each command says when it is done: the result, any warnings, and the next step."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path

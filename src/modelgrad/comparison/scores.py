@@ -62,7 +62,7 @@ class Comparison:
     def __repr__(self) -> str:
         rows = self.table()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = ["  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows]
         failed = [f"Failed: {run.method}, seed {run.seed}. {run.error}" for run in self.failures]
         return "\n".join(lines + failed)
 

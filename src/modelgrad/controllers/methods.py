@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from modelgrad.compute.runtime import Random
 from modelgrad.controllers.cem import ImaginedCem
@@ -22,7 +22,6 @@ from modelgrad.models.selection import quantities
 from modelgrad.recipe import RECIPE
 from modelgrad.settings import BY_GRADIENT, MethodSettings
 
-Chosen = TypeVar("Chosen", bound=MethodSettings)
 SMALL_LAYERS = {method: [size] for method, size in RECIPE.policy.small_layer.items()}
 
 
@@ -50,7 +49,7 @@ def policy_width(signals: Signals, settings: MethodSettings) -> int:
     return settings.width or RECIPE.model.width * (1 + is_large(signals))
 
 
-def resolved(settings: Chosen, signals: Signals) -> Chosen:
+def resolved[Chosen: MethodSettings](settings: Chosen, signals: Signals) -> Chosen:
     """The settings, with the recipe's values for this task where none are given."""
     recipe, large = RECIPE.policy, is_large(signals)
     defaults: dict[str, Any] = {}

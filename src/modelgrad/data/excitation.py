@@ -108,7 +108,7 @@ def _holds(hold: Any, rows: int) -> tuple[int, int]:
 def _range(name: str, given: Any) -> tuple[float, float]:
     try:
         low, high = map(float, given)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         low = high = math.nan
     if not 0 < high - low < math.inf:
         raise InputError(f"The bounds of {name!r} must be two numbers, low to high, not {given!r}.")

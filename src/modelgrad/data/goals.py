@@ -4,6 +4,7 @@ This is hindsight relabelling (Andrychowicz et al., 2017), done as each batch is
 """
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -37,7 +38,7 @@ class Goals(NamedTuple):
         if not (isinstance(achieved, spaces.Box) and isinstance(desired, spaces.Box)):
             return None
         ends = np.cumsum([spaces.flatdim(each) for each in space.values()]).tolist()
-        places = dict(zip(space, map(slice, [0, *ends], ends), strict=False))
+        places = dict(zip(space, starmap(slice, pairwise([0, *ends])), strict=False))
         return cls(
             places[names[0]],
             places[names[1]],
@@ -52,7 +53,7 @@ class Goals(NamedTuple):
         rows, desired = data.rewarded_rows, data.states[:, self.desired]
         try:
             paid = self.rewards(data.states[rows + 1, self.achieved], desired[rows])
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except ValueError, TypeError, LookupError, AttributeError:
             return False
         agrees = np.isclose(paid, data.rewards[rows], rtol=1e-3, atol=1e-6)
         return bool((desired[rows] == desired[rows + 1]).all() and agrees.mean() > 0.5)

@@ -36,15 +36,15 @@ class Window(NamedTuple):
     def inputs(self) -> Float[Tensor, "time row input"]:
         return torch.cat([self.actions, self.disturbances], -1)
 
-    def between(self, start: int | None, stop: int | None) -> "Window":
+    def between(self, start: int | None, stop: int | None) -> Window:
         return Window(*(part[start:stop] for part in self))
 
-    def repeated(self, times: int) -> "Window":
+    def repeated(self, times: int) -> Window:
         """All the rows once for each of `times` members."""
         return Window(*(part.repeat(1, times, 1) for part in self))
 
     @classmethod
-    def of_past(cls, past: Float[Tensor, "time row column"], states: int) -> "Window":
+    def of_past(cls, past: Float[Tensor, "time row column"], states: int) -> Window:
         """From the rows that a running episode gives."""
         seen, actions, valid = past.split([states, past.shape[-1] - states - 1, 1], -1)
         return cls.of(seen, actions, actions[..., :0], valid)
@@ -56,7 +56,7 @@ class Window(NamedTuple):
         actions: Float[Tensor, "time row action"],
         disturbances: Float[Tensor, "time row disturbance"],
         valid: Float[Tensor, "time row 1"],
-    ) -> "Window":
+    ) -> Window:
         """A window of rows that come from outside the data."""
         unknown = torch.zeros_like(valid)
         return cls(states, actions, disturbances, unknown, unknown, unknown, unknown, valid)

@@ -98,7 +98,8 @@ class Trajectories:
 
     def episodes(self) -> list[slice]:
         """The rows of each episode."""
-        return list(map(slice, self.first_rows.tolist(), (self.last_rows + 1).tolist()))
+        firsts, stops = self.first_rows.tolist(), (self.last_rows + 1).tolist()
+        return list(map(slice, firsts, stops, strict=True))
 
     def first_episodes(self, steps: int) -> Self:
         """Those that hold the first so many steps."""

@@ -174,7 +174,7 @@ def _nearest(space: gymnasium.Space, flat: Float[np.ndarray, " column"]) -> Any:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = list(space.values() if isinstance(space, spaces.Dict) else space)
         pieces = np.split(flat, np.cumsum([spaces.flatdim(part) for part in parts])[:-1])
-        values = tuple(map(_nearest, parts, pieces))
+        values = tuple(map(_nearest, parts, pieces, strict=True))
         return dict(zip(space, values, strict=True)) if isinstance(space, spaces.Dict) else values
     if isinstance(space, spaces.MultiBinary):
         return (flat > 0.5).astype(space.dtype).reshape(space.shape)

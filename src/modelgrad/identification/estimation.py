@@ -153,6 +153,6 @@ def _adam_helps(fitter: Fitter, model: Ensemble, updates: int, signs: Signs) -> 
     def faults(each: Ensemble) -> tuple[int, float]:
         runs, ends = free_runs(each), standard_responses(each)[:, -1] if signs else np.empty(0)
         wrong = sum((sign * ends[:, *pair]).min() < 0 for pair, sign in signs.items())
-        return wrong, np.log(runs.error(runs.predicted) + 1e-9).mean()
+        return int(wrong), np.log(runs.error(runs.predicted) + 1e-9).mean()
 
     return faults(fitter.model.snapshot()) < faults(model)

@@ -43,7 +43,7 @@ def dependent_actions(data: Trajectories, scaling: Scaling) -> list[str]:
         )
         spells = np.unique((~free).cumsum()[rows], return_inverse=True)[1]
         unexplained = _left(
-            _centred(rule, spells), _centred(action[rows, None], spells), spells.max()
+            _centred(rule, spells), _centred(action[rows, None], spells), int(spells.max())
         )
         own_past = np.hstack([action[earlier[:, 1:]], *others])
         if unexplained - ROUNDING * _rounding(data, rows, column) < FOLLOWS * _left(

@@ -138,7 +138,7 @@ def linear_quadratic(
         price, cross = 1.02 * effort * np.eye(actions), -effort * last.T
         try:
             value = solve_discrete_are(moves, pushes, cost, price, s=cross)
-        except (np.linalg.LinAlgError, ValueError):
+        except np.linalg.LinAlgError, ValueError:
             continue  # no controller stabilises this linear model
         feedback = -np.linalg.solve(
             price + pushes.T @ value @ pushes, pushes.T @ value @ moves + cross.T

@@ -167,7 +167,7 @@ class Regulator(Policy):
     def safe_action(self) -> Float[Tensor, " action"]:
         return self.safe
 
-    def relaxed(self) -> "Regulator":
+    def relaxed(self) -> Regulator:
         """A copy whose switches can take any value between their levels."""
         other = copy.deepcopy(self)
         if other.switches:

@@ -6,7 +6,7 @@ A change that older folders do not fit needs a new `FORMAT`, and `decode` must g
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +31,6 @@ FORMAT = 2
 POLICIES = {each.__name__: each for each in (NetworkPolicy, Regulator)}
 
 Arrays = dict[str, np.ndarray]
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def encode(result: Result) -> tuple[dict[str, Any], Arrays]:
@@ -76,7 +75,7 @@ def decode(description: Mapping[str, Any], arrays: Arrays) -> Result:
         named = ((name.partition("."), array) for name, array in arrays.items())
         return {rest: array for (first, _, rest), array in named if first == prefix}
 
-    def filled(module: Module, prefix: str) -> Module:
+    def filled[Module: nn.Module](module: Module, prefix: str) -> Module:
         module.load_state_dict({name: torch.tensor(a) for name, a in group(prefix).items()})
         return module
 

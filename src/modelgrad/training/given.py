@@ -141,7 +141,7 @@ class Given(NamedTuple):
     @learning()
     def of(
         cls, signals: Signals, settings: TrainSettings, data: Any, start: Any, envs: Any
-    ) -> "Given":
+    ) -> Given:
         """Each is checked now, before any action is applied."""
         ranges("limits", settings.limits, signals.states)
         for name, given, methods in (("data", data, BY_GRADIENT), ("start", start, METHODS[:1])):

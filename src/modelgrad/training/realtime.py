@@ -7,14 +7,11 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
 
 from modelgrad.data.collector import Actor, Collector
 
 # The seconds after which the learner must let a waiting actor run Python. The default is 0.005.
 TURN = 5e-5
-
-Result = TypeVar("Result")
 
 
 class Stopped(Exception):
@@ -39,7 +36,9 @@ class Pacer:
                 return
         raise Stopped
 
-    def run(self, learn: Callable[[], Result], halting: AbstractContextManager[None]) -> Result:
+    def run[Result](
+        self, learn: Callable[[], Result], halting: AbstractContextManager[None]
+    ) -> Result:
         """The environment stays in the caller's thread, which also gets Ctrl-C. `halting` is left
         at once on a failure, before the learner has ended."""
         with _responsive(), ThreadPoolExecutor(1) as pool:

@@ -23,7 +23,7 @@ class Buffer:
     size: int
     memory: Tensor | None = None
     # Rearranged copies of this buffer, good until it is next written.
-    copies: dict[tuple, "View"] = field(default_factory=dict)
+    copies: dict[tuple, View] = field(default_factory=dict)
 
 
 class View(NamedTuple):
@@ -37,12 +37,12 @@ class View(NamedTuple):
         start = self.buffer.memory.storage_offset() + self.offset
         return self.buffer.memory.as_strided(self.shape, self.strides, int(start))
 
-    def expand(self, shape: Sizes) -> "View":
+    def expand(self, shape: Sizes) -> View:
         if shape == self.shape:
             return self
         return View(self.buffer, self.offset, shape, _broadcast(self.shape, self.strides, shape))
 
-    def narrow(self, axis: int, start: int, length: int) -> "View":
+    def narrow(self, axis: int, start: int, length: int) -> View:
         shape = tuple(length if each == axis else size for each, size in enumerate(self.shape))
         return View(self.buffer, self.offset + start * self.strides[axis], shape, self.strides)
 

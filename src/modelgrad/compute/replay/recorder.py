@@ -124,7 +124,7 @@ class Recorder(TorchDispatchMode):
             views = list(map(self.view, written))
         self.program.emit(Instruction(lambda: program, views, [], kept=True))
 
-    def made_any_of(self, other: "Recorder") -> bool:
+    def made_any_of(self, other: Recorder) -> bool:
         """Whether another recording has read a tensor that, in a replay, is only scratch space."""
         shared = (self._buffers.get(storage) for storage in other._buffers)
         return any(buffer and buffer.memory is None for buffer in shared)

@@ -55,7 +55,7 @@ def _inferred(name: str, signals: Signals, logs: Sequence[Log]) -> float:
 def _period(name: str, given: Any) -> float:
     try:
         period = float(NAMED_PERIODS.get(str(given).strip().lower(), given))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         period = math.nan
     if not 0 < period < math.inf:
         raise InputError(f"The period of {name!r} must be rad, deg or a number above 0: {given!r}.")

@@ -40,8 +40,11 @@ def seconds(table: Table, at: list[int], unit: str | None, form: str | None) -> 
     stamps, *clocks = (texts(table.columns[each].convert_dtypes()) for each in at)
     for clock in clocks:
         stamps = stamps.str.removesuffix(" 00:00:00") + " " + clock.str.removeprefix("0 days ")
+    dated, pattern = stamps, form or "ISO8601"
+    if "%d" in pattern and not re.search("%[YyG]", pattern):  # which Python 3.15 refuses
+        dated, pattern = f"{NO_YEAR.year} " + stamps, f"%Y {pattern}"
     try:
-        moments = pd.to_datetime(stamps, format=form or "ISO8601", utc=True, errors="coerce")
+        moments = pd.to_datetime(dated, format=pattern, utc=True, errors="coerce")
     except (ValueError, re.error) as error:
         raise InputError(f"time_format: {error}") from error
     fits = moments.notna() | stamps.isna()
@@ -128,7 +131,7 @@ def _with_dates(
         }
         try:
             return parser.parse(date, None, default=NO_YEAR, **order).timestamp()
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             return np.nan
 
     codes, distinct = pd.factorize(dates)

@@ -36,7 +36,7 @@ def open_table(source: Any, request: Request) -> Table:
         raise InputError(f"Cannot read {source}: {error.strerror or error}.") from error
     try:
         return BINARY_READERS[ending](source, request)
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except Exception as error:  # each of these libraries has many ways to fail on a damaged file
         raise InputError(f"Cannot read {source} as a {ending} file: {error}") from error
