@@ -5,6 +5,7 @@ import functools
 import inspect
 import types
 import typing
+from annotationlib import Format, get_annotations
 
 from jaxtyping import AbstractArray, jaxtyped
 
@@ -48,13 +49,14 @@ def sampled(target, typechecker):
     """`jaxtyped`, for the first calls of a function that states a shape."""
     if isinstance(target, type):
         return jaxtyped(target, typechecker=typechecker)
-    if "jaxtyping" not in repr(target.__annotations__):
+    if "jaxtyping" not in repr(get_annotations(target, format=Format.FORWARDREF)):
         return target
-    strict = jaxtyped(target, typechecker=typechecker)
+    # Not before the first call, since a method's annotations may name its own class.
+    strict = functools.cache(lambda: jaxtyped(target, typechecker=typechecker))
 
     @functools.wraps(target)
     def wrapper(*args, **kwargs):
         checks[target] += 1
-        return (strict if checks[target] <= MOST_CHECKS else target)(*args, **kwargs)
+        return (strict() if checks[target] <= MOST_CHECKS else target)(*args, **kwargs)
 
     return wrapper
