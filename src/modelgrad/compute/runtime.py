@@ -1,6 +1,6 @@
 """Where the work runs, and where its randomness comes from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from modelgrad.errors import InputError
+
+# From tensors to tensors: what is captured, or repeated through time.
+type Function = Callable[..., Sequence[Tensor]]
 
 # With no layer this wide, a CPU finishes an update before a GPU has worked through its kernels.
 GPU_WIDTH = 192

@@ -1,6 +1,6 @@
 """A loop through time, which a CPU records for one step only."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 
 from modelgrad.compute.capture import RECORDER, engine
-from modelgrad.compute.runtime import EAGER
-
-Step = Callable[..., Sequence[Tensor]]
+from modelgrad.compute.runtime import EAGER, Function
 
 # Outside a recording, fewer steps are done before one of them has been recorded.
 WORTH_RECORDING = 40
 
 
 def scan(
-    step: Step, carries: Sequence[Tensor], inputs: Sequence[Tensor], weights: Iterable[Tensor]
+    step: Function, carries: Sequence[Tensor], inputs: Sequence[Tensor], weights: Iterable[Tensor]
 ) -> Sequence[Tensor]:
     """`step` takes the carries and one row of each input, and gives the next carries, then any
     outputs. The result is each of those over time, and the carries begin with the given ones.

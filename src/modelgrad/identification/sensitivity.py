@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
+from modelgrad.compute import exponential
 from modelgrad.compute.jit import cached_jit
-from modelgrad.compute.replay import kernels
 from modelgrad.identification.regression import Matrix
 from modelgrad.models.dynamics import BOUND
 from modelgrad.models.recurrent import SHARP, Recurrent
@@ -209,7 +209,7 @@ class Cell:
         return states
 
 
-@cached_jit(kernels, error_model="numpy", fastmath={"contract", "reassoc"})
+@cached_jit(exponential, error_model="numpy", fastmath={"contract", "reassoc"})
 def _run(
     gain: Matrix,
     linear: Matrix,
@@ -264,7 +264,7 @@ def _run(
                 bend[j] = SHARP * (1 - hidden[j] ** 2)
             for j in range(frictions, width):
                 unit = hidden[np.uint64(j)]
-                gate = 1 / (1 + np.float64(kernels.exp(np.float32(-unit))))
+                gate = 1 / (1 + np.float64(exponential.exp(np.float32(-unit))))
                 bend[np.uint64(j)] = gate * (1 + unit * (1 - gate))
                 hidden[np.uint64(j)] = gate * unit
 

@@ -12,6 +12,8 @@ import numba
 import numpy as np
 from jaxtyping import Int
 
+from modelgrad.compute import exponential
+from modelgrad.compute.exponential import exp, tanh
 from modelgrad.compute.jit import cached_jit
 from modelgrad.compute.replay import simd
 from modelgrad.compute.replay.simd import (
@@ -28,15 +30,12 @@ from modelgrad.compute.replay.simd import (
 CHUNK = 1024
 # A matrix product of this many multiplications is shared between threads, in blocks of rows.
 WORTH_SHARING, PIECE = 2**21, 32
-ZERO, HALF, ONE, TWO = map(np.float32, (0, 0.5, 1, 2))
-LOG2_E, LN_2, EXP_LIMIT = map(np.float32, (1 / math.log(2), math.log(2), 87))
-# The Taylor series of (exp(x) - 1) / x, highest power first.
-EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(7, 0, -1))
+ZERO, ONE = np.float32(0), np.float32(1)
 
 # No kernel allocates, and counting references to each instruction would double a short one's time.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract"}}
 SUMMING: dict[str, Any] = {**OPTIONS, "fastmath": {"reassoc"}}
-compiled: Any = cached_jit(simd, nogil=True, **OPTIONS)
+compiled: Any = cached_jit(simd, exponential, nogil=True, **OPTIONS)
 helper: Any = numba.njit(**OPTIONS)
 inlined: Any = numba.njit(forceinline=True, **OPTIONS)
 _wide_tile, _narrow_tile = matrix_tile(4, SPAN), matrix_tile(8, 1)
@@ -81,6 +80,8 @@ class Op(IntEnum):
     SIGMOID = auto()
     SILU = auto()
     SILU_BACKWARD = auto()
+    # It has a second output, in the place of the first input.
+    SILU_AND_SLOPE = auto()
 
 
 @compiled
@@ -255,33 +256,9 @@ def _matmul(instruction: Int[np.ndarray, "5 4"], batch: int, first: int, stop: i
 
 
 @inlined
-def _exp_parts(x: np.float32) -> tuple[np.float32, np.float32]:
-    """(p, q) with exp(x) = p + p q. The C library's exp would keep the loops from vectorising."""
-    x = -EXP_LIMIT if x < -EXP_LIMIT else EXP_LIMIT if x > EXP_LIMIT else x
-    power = np.floor(x * LOG2_E + HALF)
-    rest, series = x - power * LN_2, ZERO
-    for coefficient in EXP_SERIES:
-        series = (series + coefficient) * rest
-    return np.int32((np.int32(power) + 127) << 23).view(np.float32), series
-
-
-@inlined
-def exp(x: np.float32) -> np.float32:
-    scale, series = _exp_parts(x)
-    return scale + scale * series
-
-
-@inlined
-def _tanh(x: np.float32) -> np.float32:
-    scale, series = _exp_parts(TWO * x)
-    grown = scale - ONE + scale * series
-    return grown / (grown + TWO)
-
-
-@inlined
-def _silu_slope(x: np.float32) -> np.float32:
+def _silu_and_slope(x: np.float32) -> tuple[np.float32, np.float32]:
     gate = ONE / (ONE + exp(-x))
-    return gate * (ONE + x * (ONE - gate))
+    return x * gate, gate + x * gate * (ONE - gate)
 
 
 @helper
@@ -355,7 +332,7 @@ def _map(instruction: Int[np.ndarray, "5 4"], start: int) -> None:
             out[i] = math.erf(a[i])
     elif op == Op.TANH.value:
         for i in range(size):
-            out[i] = _tanh(a[i])
+            out[i] = tanh(a[i])
     elif op == Op.SIGMOID.value:
         for i in range(size):
             out[i] = ONE / (ONE + exp(-a[i]))
@@ -364,4 +341,7 @@ def _map(instruction: Int[np.ndarray, "5 4"], start: int) -> None:
             out[i] = a[i] / (ONE + exp(-a[i]))
     elif op == Op.SILU_BACKWARD.value:
         for i in range(size):
-            out[i] = a[i] * _silu_slope(b[i])
+            out[i] = a[i] * _silu_and_slope(b[i])[1]
+    elif op == Op.SILU_AND_SLOPE.value:
+        for i in range(size):
+            out[i], a[i] = _silu_and_slope(b[i])

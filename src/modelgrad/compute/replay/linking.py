@@ -13,7 +13,7 @@ from torch import Tensor
 from modelgrad.compute.replay import kernels
 from modelgrad.compute.replay.kernels import Code, Op
 from modelgrad.compute.replay.program import Buffer, Instruction, Program
-from modelgrad.compute.replay.rewriting import Step, buffers, fused, hoisted, paired
+from modelgrad.compute.replay.rewriting import Step, buffers, fused, hoisted, paired, with_slopes
 from modelgrad.compute.replay.simd import HAS_PAIRS
 from modelgrad.compute.runtime import spare_threads
 
@@ -25,8 +25,7 @@ _BORDER = Instruction(lambda: lambda: None, [], [], kept=True)
 
 def link(program: Program, rough: bool = False) -> Callable[[], None]:
     """If `rough`, the factors of large products may be rounded to bfloat16."""
-    needed = program.needed()
-    steps = fused(paired(needed) if rough and HAS_PAIRS else needed, program.constant(1.0))
+    steps = fused(_rewritten(program, rough), program.constant(1.0))
     _allocate(steps)
     calls: list[Callable[[], None]] = []
     for native, group in groupby(steps, lambda step: isinstance(step[0].op, Op)):
@@ -45,8 +44,7 @@ def link_loop(
     Each buffer in `paces` moves on by so many numbers from one time to the next.
     """
     program.instructions.insert(turn, _BORDER)
-    needed = program.needed()
-    once, each_time = hoisted(list(paired(needed)) if rough and HAS_PAIRS else needed, paces)
+    once, each_time = hoisted(_rewritten(program, rough), paces)
     steps = fused([*once, _BORDER, *each_time], program.constant(1.0))
     first, second = (index for index, step in enumerate(steps) if step[0] is _BORDER)
     parts = steps[:first], steps[first + 1 : second], steps[second + 1 :]
@@ -67,6 +65,11 @@ def link_loop(
 
     forward = _runner(_encode(parts[0])), repeating(parts[1], 0, 1)
     return [_in_turn(forward, steps), _in_turn([repeating(parts[2], times - 1, -1)], steps)]
+
+
+def _rewritten(program: Program, rough: bool) -> list[Instruction]:
+    needed = with_slopes(program.needed())
+    return list(paired(needed)) if rough and HAS_PAIRS else needed
 
 
 def _in_turn(calls: Sequence[Callable[[], None]], steps: Sequence[Step]) -> Callable[[], None]:
@@ -127,7 +130,7 @@ def _encode(steps: Iterable[Step], shifts: Mapping[Buffer, int] | None = None) -
                 assert buffer.memory is not None
                 offset += shifts.get(buffer, 0) if shifts else 0
                 numbers += (buffer.memory.data_ptr() + 4 * offset, 4 * batch, 4 * row, 4 * column)
-            numbers += (0, 0, 0, 0) * (3 - len(inputs))
+            numbers += (0, 0, 0, 0) * (4 - len(outputs) - len(inputs))
             if op is Op.MATMUL or op is Op.PAIRED_MATMUL:
                 numbers[-1] = inputs[0].shape[2]
     return np.array(numbers, np.int64).reshape(-1, 5, 4)

@@ -1,6 +1,6 @@
 """One recorded step, repeated: recording then costs the same however long a rollout is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,8 +8,7 @@ from torch import Tensor
 from modelgrad.compute.replay.kernels import Op
 from modelgrad.compute.replay.linking import link_loop
 from modelgrad.compute.replay.recorder import Recorder, Unrecordable
-
-Step = Callable[..., Sequence[Tensor]]
+from modelgrad.compute.runtime import Function
 
 
 class Loop:
@@ -21,7 +20,7 @@ class Loop:
 
     def __init__(
         self,
-        step: Step,
+        step: Function,
         carries: Sequence[Tensor],
         inputs: Sequence[Tensor],
         weights: Sequence[Tensor],

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from modelgrad.compute.replay.kernels import Op
 from modelgrad.compute.replay.program import Buffer, Instruction, Program, View
+from modelgrad.compute.runtime import Function
 
 ADD, MUL, DIV, MUL_ADD, MAX, MIN = Op.ADD, Op.MUL, Op.DIV, Op.MUL_ADD, Op.MAX, Op.MIN
 
@@ -258,7 +259,7 @@ class _Operand:
 
 
 def record(
-    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], recorder: Recorder
+    function: Function, inputs: Sequence[Tensor], recorder: Recorder
 ) -> tuple[list[Tensor], Program | None]:
     """Run the function. Return its results, and a program that writes them anew from `inputs`."""
     with recorder:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress
+from itertools import compress, product
 from operator import not_
 
 from modelgrad.compute.replay.kernels import CHUNK, Op
@@ -36,6 +36,25 @@ def hoisted(body: Sequence[Instruction], moving: Iterable[Buffer]) -> tuple[Step
             read |= sources
     steady = [bool(each.outputs) and each.outputs[0].buffer not in varying for each in body]
     return list(compress(body, steady)), list(compress(body, map(not_, steady)))
+
+
+def with_slopes(instructions: Iterable[Instruction]) -> list[Instruction]:
+    """A SiLU whose gradient is needed leaves its slope behind, which spares a second exp."""
+    rewritten: list[Instruction] = []
+    silus: dict[Buffer, dict[View, int]] = defaultdict(dict)
+    for instruction in instructions:
+        op, outputs, inputs, _ = instruction
+        if op is Op.SILU:
+            silus[inputs[0].buffer][inputs[0]] = len(rewritten)
+        elif op is Op.SILU_BACKWARD and inputs[1] in silus[inputs[1].buffer]:
+            silu = rewritten[place := silus[inputs[1].buffer].pop(inputs[1])]
+            slope = View(Buffer(outputs[0].shape[2]), 0, outputs[0].shape, (0, 0, 1))
+            rewritten[place] = Instruction(Op.SILU_AND_SLOPE, [*silu.outputs, slope], silu.inputs)
+            instruction = Instruction(Op.MUL, outputs, [inputs[0], slope])
+        for view in outputs:
+            silus.pop(view.buffer, None)
+        rewritten.append(instruction)
+    return rewritten
 
 
 def paired(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
@@ -101,7 +120,7 @@ def _as_long_map(instruction: Instruction, one: View) -> Instruction | None:
     op, outputs, inputs, _ = instruction
     if not isinstance(op, Op) or outputs[0].shape[2] < WORTH_FUSING:
         return None
-    (out,), source = outputs, inputs[0]
+    out, source = outputs[0], inputs[0]
     if op is Op.COPY and out.shape[:2] == (1, 1) and out.strides[2] == source.strides[2] == 1:
         return Instruction(Op.MUL, outputs, [source, one.expand(out.shape)])
     return instruction if op > Op.MATMUL else None
@@ -114,8 +133,7 @@ def _is_small(instruction: Instruction) -> bool:
 def _shared(first: Instruction, second: Instruction) -> Iterator[tuple[View, View]]:
     """Each view that one writes, with each of the other's views of that buffer."""
     for writer, other in ((first, second), (second, first)):
-        (out,) = writer.outputs
-        for view in (*other.outputs, *other.inputs):
+        for out, view in product(writer.outputs, (*other.outputs, *other.inputs)):
             if view.buffer is out.buffer:
                 yield out, view
 
@@ -136,7 +154,7 @@ def _with_short_buffers(steps: Sequence[Step]) -> list[Step]:
 
     def shortened(step: Step) -> Step:
         own = (each for each in buffers(step) if each.memory is None and uses[each] == 1)
-        written = Counter(each.outputs[0].buffer for each in step)
+        written = Counter(view.buffer for each in step for view in each.outputs)
         short = {each: Buffer(CHUNK) for each in own if written[each] == 1}
 
         def moved(views: Sequence[View]) -> list[View]:
