@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,8 @@ class Supervisor:
         self._advice: list[np.ndarray] = []
         self._interventions: list[bool] = []
         self._reviewed = 0
+        # The shield and the review of its round ask about the same model.
+        self._usual_error = lru_cache(maxsize=1)(_usual_error)
 
     def actor(self, model: Ensemble | None, policy: Policy | None) -> Actor:
         shield = None
@@ -78,7 +81,7 @@ class Supervisor:
             backup = copy.deepcopy(self._surrogate).cpu()
             fences = copy.deepcopy(self._fences)
             self._place(fences, model, RECIPE.caution.margins[0], 1)
-            usual = torch.from_numpy(_usual_error(model)).float()
+            usual = torch.from_numpy(self._usual_error(model)).float()
             shield = Shield(model, policy, backup, fences.cpu(), self._has_limits, self.say, usual)
         say, kept = (
             self.say * self._has_aim(model),
@@ -262,7 +265,7 @@ class Supervisor:
         changes = (
             (window.states[history + 1] - window.states[history]).square().mean(0).sqrt().numpy()
         )
-        usual = _usual_error(model)
+        usual = self._usual_error(model)
         tolerated = np.maximum(RECIPE.caution.surprise * usual, RECIPE.caution.explained * changes)
         return bool((errors[0] <= tolerated + 1e-6).all())
 
