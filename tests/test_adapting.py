@@ -16,7 +16,7 @@ from modelgrad.compute.network import Network
 from modelgrad.compute.runtime import Random, learning
 from modelgrad.controllers.critic import Critic
 from modelgrad.controllers.discount import discount_for
-from modelgrad.controllers.methods import task_return
+from modelgrad.controllers.methods import resolved, task_return
 from modelgrad.controllers.objective import Return
 from modelgrad.controllers.relay import Relay
 from modelgrad.controllers.world import World, imagine
@@ -24,7 +24,8 @@ from modelgrad.data.goals import Goals, Relabelled
 from modelgrad.data.replay import Replay
 from modelgrad.data.scaling import Scale, Scaling
 from modelgrad.models.selection import architecture_for, new_fitter
-from modelgrad.settings import FitSettings
+from modelgrad.settings import FitSettings, TrainSettings
+from modelgrad.training import actor_critic
 from modelgrad.training.actor_critic import ActorCritic
 from modelgrad.training.exploring import nothing_found
 
@@ -126,8 +127,7 @@ def test_a_critic_keeps_its_values_when_it_looks_further_and_never_looks_less_fa
     critic, carries = Critic(torch.Generator().manual_seed(0), 2, 8, 0.98), torch.ones(1, 3, 2)
     critic.allow(torch.tensor([-9.0, 9]))
     values = critic(carries)
-    for discount in (0.995, 0.99):
-        critic.look_further(discount)
+    critic.look_further(0.995)
     assert critic.discount == 0.995 and values.abs().min() > 0.01
     torch.testing.assert_close(critic(carries), values)
 
@@ -157,6 +157,21 @@ def test_the_discount_follows_the_episodes_and_fading_rewards(
         terminated=np.full(episodes, ended),
     )
     assert discount_for(replay_of(data)) == discount
+
+
+def test_a_large_tasks_rollouts_lengthen_with_the_discount_which_never_falls(monkeypatch):
+    data, seen = mg.collect(Slider(), steps=100), []
+    with learning():
+        shape = replace(architecture_for(data, "mlp", FitSettings()), depth=3)
+        fitter = new_fitter(data, shape, Random(0))
+        world = World(fitter.model, fitter.replay, Return(fitter.model))
+        learner = ActorCritic(world, resolved(TrainSettings(), data.signals), Random(0))
+        for wanted in (0.99, 0.995, 0.98):
+            monkeypatch.setattr(actor_critic, "discount_for", lambda _, wanted=wanted: wanted)
+            learner.take(fitter)
+            learner.learn(2)
+            seen.append((learner.critic.discount, learner.learner.hyper.horizon))
+    assert seen == [(0.99, 8), (0.995, 16), (0.995, 16)]
 
 
 @pytest.mark.parametrize(("fresh", "share"), [(0, 0.01), (1000, 0.1)], ids=["fit", "train"])

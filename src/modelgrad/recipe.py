@@ -168,8 +168,9 @@ class PolicyRecipe(NamedTuple):
     fading: float = 2.0  # rewards fade if they are this many standard errors lower beyond it,
     far_discount: float = 0.999  # which calls for this discount, in place of the last
     learning_rate: tuple[float, ...] = (3e-3, 2e-3)
-    horizon: tuple[int, ...] = (16, 8)  # a large task's model holds for fewer steps
-    rows: tuple[int, ...] = (32, 64)  # in a batch
+    # The steps, the rows and the lambda of a batch. A large task's model holds for fewer steps,
+    rollouts: tuple[tuple[int, int, float], ...] = ((16, 32, 0.95), (8, 64, 0.85))
+    long_view: float = 0.995  # but from this discount on, short ones spread values too slowly
     entropy: float = 0.022  # the weight of the head's entropy, in typical rewards
     wanted_spread: float = 0.4  # on a large task it is tuned toward this spread of the policy,
     temper: float = 0.3  # each round by their ratio to this power,
@@ -189,7 +190,6 @@ class PolicyRecipe(NamedTuple):
     saturation: float = 1.75  # a mean beyond this pays a steep price, since tanh hides its gradient
     # Of a discrete action's gradient is the score function: noisy, but right.
     score_share: float = 0.2
-    trace: tuple[float, ...] = (0.95, 0.85)  # lambda of the lambda-return
     loss_scale: float = 0.125  # brings a usual gradient under the norm at which Adam clips
     tests: int = 4  # batches on which the old and the new policy are compared after a round
     setback: float = 0.25  # the round is undone if it lost more than this many typical rewards

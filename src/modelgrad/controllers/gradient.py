@@ -37,7 +37,7 @@ class Hyperparameters(NamedTuple):
     entropy: float | None = None
     # For the plain sum. A critic has its own.
     discount: float | None = None
-    trace: float = RECIPE.policy.trace[0]
+    trace: float = RECIPE.policy.rollouts[0][2]
     critic_rate: float = RECIPE.policy.critic_rate[0]
 
 
@@ -67,10 +67,7 @@ class Gradient:
 
     def learn(self, updates: int, show: Callable[..., None] | None = None) -> None:
         """One round with a falling rate. If it made the policy worse, it is undone."""
-        update = self._updates.setdefault(
-            (self.world.form, self.critic and self.critic.discount),
-            Captured(self._ascend, rough=True),
-        )
+        update = self._updates.setdefault(self.world.form, Captured(self._ascend, rough=True))
         self.relay.drop()
         before, done = self._optimizer.weights.clone(), 0
         batches = self._batches(updates + RECIPE.policy.tests)

@@ -90,18 +90,17 @@ def gradient_for(
     world: World, policy: Policy, critic: Critic | None, settings: MethodSettings, random: Random
 ) -> Gradient:
     recipe, large = RECIPE.policy, settings.critic and is_hard(world.model)
-    horizon = (
-        (settings.horizon or recipe.horizon[large]) if critic else _whole_episodes(world, settings)
-    )
+    horizon, rows, trace = recipe.rollouts[
+        bool(large and critic and critic.discount < recipe.long_view)
+    ]
     assert settings.learning_rate
-    rows, rate = recipe.rows[large], settings.learning_rate
     hyper = Hyperparameters(
-        horizon,
+        (settings.horizon or horizon) if critic else _whole_episodes(world, settings),
         rows,
-        rate,
+        settings.learning_rate,
         settings.entropy,
         settings.discount,
-        recipe.trace[large],
+        trace,
         recipe.critic_rate[large],
     )
     return Gradient(world, policy, critic, hyper, random)

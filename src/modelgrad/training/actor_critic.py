@@ -86,7 +86,12 @@ class ActorCritic:
         self.policy.change.copy_(fitter.model.dynamics.change)
         if self.critic:
             self.critic.convert(old.states.from_units(states), rewards.from_units(old.rewards))
-            self.critic.look_further(self.settings.discount or discount_for(fitter.replay))
+            discount = self.settings.discount or discount_for(fitter.replay)
+            if discount > self.critic.discount:
+                self.critic.look_further(discount)
+                self.learner = gradient_for(
+                    world, self.policy, self.critic, self.settings, self.learner.random
+                )
         self.learner.relay.share.fill_(np.interp(fitter.replay.flatness, (0, 1), world.relayed))
 
     def learn(self, updates: int) -> None:
