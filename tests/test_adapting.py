@@ -159,19 +159,22 @@ def test_the_discount_follows_the_episodes_and_fading_rewards(
     assert discount_for(replay_of(data)) == discount
 
 
-def test_a_large_tasks_rollouts_lengthen_with_the_discount_which_never_falls(monkeypatch):
+@pytest.mark.parametrize(("ends", "horizons"), [(False, [8, 16, 16]), (True, [8, 8, 16])])
+def test_a_large_tasks_rollouts_lengthen_with_the_discount(monkeypatch, ends, horizons):
     data, seen = mg.collect(Slider(), steps=100), []
+    data = replace(data, terminated=np.full(len(data.lengths), ends))
     with learning():
         shape = replace(architecture_for(data, "mlp", FitSettings()), depth=3)
         fitter = new_fitter(data, shape, Random(0))
         world = World(fitter.model, fitter.replay, Return(fitter.model))
         learner = ActorCritic(world, resolved(TrainSettings(), data.signals), Random(0))
-        for wanted in (0.99, 0.995, 0.98):
+        for wanted, ripeness in ((0.99, 0), (0.995, 0), (0.98, 0.1)):
             monkeypatch.setattr(actor_critic, "discount_for", lambda _, wanted=wanted: wanted)
+            monkeypatch.setattr(ActorCritic, "ripeness", ripeness)
             learner.take(fitter)
             learner.learn(2)
-            seen.append((learner.critic.discount, learner.learner.hyper.horizon))
-    assert seen == [(0.99, 8), (0.995, 16), (0.995, 16)]
+            seen.append(learner.learner.hyper.horizon)
+    assert (seen, learner.critic.discount) == (horizons, 0.995)
 
 
 @pytest.mark.parametrize(("fresh", "share"), [(0, 0.01), (1000, 0.1)], ids=["fit", "train"])

@@ -168,9 +168,9 @@ class PolicyRecipe(NamedTuple):
     fading: float = 2.0  # rewards fade if they are this many standard errors lower beyond it,
     far_discount: float = 0.999  # which calls for this discount, in place of the last
     learning_rate: tuple[float, ...] = (3e-3, 2e-3)
-    # The steps, the rows and the lambda of a batch. A large task's model holds for fewer steps,
+    # The steps, the rows and the lambda of a batch: long, and short.
     rollouts: tuple[tuple[int, int, float], ...] = ((16, 32, 0.95), (8, 64, 0.85))
-    long_view: float = 0.995  # but from this discount on, short ones spread values too slowly
+    long_view: float = 0.995  # the discount that calls for long ones on a large task too
     entropy: float = 0.022  # the weight of the head's entropy, in typical rewards
     wanted_spread: float = 0.4  # on a large task it is tuned toward this spread of the policy,
     temper: float = 0.3  # each round by their ratio to this power,

@@ -86,13 +86,26 @@ def new_learner(
     return ImaginedReinforce(world, policy, horizon, settings, random)
 
 
+def rollouts_for(model: Ensemble, critic: Critic | None, young: bool) -> tuple[int, int, float]:
+    """A large task's are short, since its model holds for fewer steps. But those spread values too
+    slowly for a long view. Only a `young` policy that can fail is better for being that rash:
+    one that foresees every fall learns to stand still."""
+    recipe = RECIPE.policy
+    if not (critic and is_hard(model)):
+        return recipe.rollouts[0]
+    return recipe.rollouts[critic.discount < recipe.long_view or (young and model.terminates)]
+
+
 def gradient_for(
-    world: World, policy: Policy, critic: Critic | None, settings: MethodSettings, random: Random
+    world: World,
+    policy: Policy,
+    critic: Critic | None,
+    settings: MethodSettings,
+    random: Random,
+    young: bool = False,
 ) -> Gradient:
     recipe, large = RECIPE.policy, settings.critic and is_hard(world.model)
-    horizon, rows, trace = recipe.rollouts[
-        bool(large and critic and critic.discount < recipe.long_view)
-    ]
+    horizon, rows, trace = rollouts_for(world.model, critic, young)
     assert settings.learning_rate
     hyper = Hyperparameters(
         (settings.horizon or horizon) if critic else _whole_episodes(world, settings),

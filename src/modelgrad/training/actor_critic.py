@@ -17,6 +17,7 @@ from modelgrad.controllers.methods import (
     new_critic,
     new_policy,
     policy_width,
+    rollouts_for,
 )
 from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.world import World
@@ -50,8 +51,19 @@ class ActorCritic:
             earlier = Learned(policy, new_critic(world, settings, random), *units(world))
         self.world, self.settings, self.learned = world, settings, copy.deepcopy(earlier)
         self.policy, self.critic = self.learned[:2]
-        self.learner = gradient_for(world, self.policy, self.critic, settings, random)
         self._form, self._discount = world.objective.form, self.critic and self.critic.discount
+        self._begin_learner(random)
+
+    def _begin_learner(self, random: Random) -> None:
+        self._stage = self._current_stage()
+        self.learner = gradient_for(
+            self.world, self.policy, self.critic, self.settings, random, not self.ripeness
+        )
+
+    def _current_stage(self) -> tuple:
+        """What a learner is made for."""
+        rollouts = rollouts_for(self.world.model, self.critic, not self.ripeness)
+        return rollouts, self.critic and self.critic.discount
 
     @property
     def age(self) -> int:
@@ -89,9 +101,8 @@ class ActorCritic:
             discount = self.settings.discount or discount_for(fitter.replay)
             if discount > self.critic.discount:
                 self.critic.look_further(discount)
-                self.learner = gradient_for(
-                    world, self.policy, self.critic, self.settings, self.learner.random
-                )
+        if self._stage != self._current_stage():
+            self._begin_learner(self.learner.random)
         self.learner.relay.share.fill_(np.interp(fitter.replay.flatness, (0, 1), world.relayed))
 
     def learn(self, updates: int) -> None:
