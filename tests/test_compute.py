@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import silu
 
 from modelgrad.compute.capture import RECORDER, Captured
 from modelgrad.compute.choices import Choices
@@ -18,9 +19,10 @@ from modelgrad.compute.scan import scan
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.is_available()"))]
 NATIVE = {
+    "silu twice": lambda a, b: silu(a) * b + silu(a) + silu(a + b).detach() * silu(b),
     "arithmetic": lambda a, b: (a + 2 * b - a / (3 + b * b) + (1 - a) ** 3).neg(),
     "exp and log": lambda a, b: a.exp() + (b.abs() + 1).log() + (a * a + 1).rsqrt(),
-    "squashing": lambda a, b: a.tanh() * b.sigmoid() + torch.nn.functional.silu(30 * a),
+    "squashing": lambda a, b: a.tanh() * b.sigmoid() + silu(30 * a),
     "waves": lambda a, b: a.sin() * b.cos() + torch.special.ndtr(a),
     "choosing": lambda a, b: torch.where((a > b) & (b <= 1), a.relu(), b.clamp(-1, 0.5)),
     "logic": lambda a, b: (

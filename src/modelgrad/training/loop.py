@@ -85,11 +85,8 @@ def train(
                 "start, limits and realtime are for one machine, not a vector of them."
             )
         is_plain = not (for_machine or given.names or (run and run.has_model))
-        tabular = (
-            is_plain
-            and is_tabular(signals)
-            and (settings.method, settings.kind) == ("gradient", "auto")
-        )
+        is_default = (settings.method, settings.kind) == ("gradient", "auto")
+        tabular = is_plain and is_default and is_tabular(signals)
         steps, settings = settings.steps, settings if tabular else resolved(settings, signals)
         width = widest_layer(signals, settings)
         device = "cpu" if direct else choose_device(settings.device, width)
@@ -106,20 +103,8 @@ def train(
         collector = collector_for(envs, journal, settings.seed, safe, True, context=context)
         random = Random(settings.seed + journal.steps, device)
         pacer = Pacer(collector, steps) if settings.realtime else None
-        rounds: Rounds
         with learning(settings.eager):
-            if direct:
-                rounds = DIRECT[settings.method](collector, settings, random, agent)
-            elif tabular:
-                rounds = TableRounds(collector, settings, random)
-            else:
-                supervisor = None
-                if given.start or settings.limits:
-                    supervisor = Supervisor(
-                        collector, settings, given.start, random, agent.metrics if agent else []
-                    )
-                collect = pacer.collect if pacer else collector.run
-                rounds = ModelRounds(collector, settings, random, agent, given, supervisor, collect)
+            rounds = _rounds(collector, settings, random, agent, given, pacer, tabular)
         show = stack.enter_context(progress("Training", steps, "steps"))
 
         def after_round(agent: Agent, record: dict[str, Any]) -> bool:
@@ -141,6 +126,27 @@ def train(
         if run:
             run.finish(agent)
         return agent
+
+
+def _rounds(
+    collector: Collector,
+    settings: TrainSettings,
+    random: Random,
+    agent: Agent | None,
+    given: Given,
+    pacer: Pacer | None,
+    tabular: bool,
+) -> Rounds:
+    if settings.method in DIRECT:
+        return DIRECT[settings.method](collector, settings, random, agent)
+    if tabular:
+        return TableRounds(collector, settings, random)
+    supervisor = None
+    if given.start or settings.limits:
+        metrics = agent.metrics if agent else []
+        supervisor = Supervisor(collector, settings, given.start, random, metrics)
+    collect = pacer.collect if pacer else collector.run
+    return ModelRounds(collector, settings, random, agent, given, supervisor, collect)
 
 
 def _learn(
