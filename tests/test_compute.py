@@ -73,7 +73,9 @@ def test_common_operations_never_go_back_to_pytorch(name):
     assert all(isinstance(each.op, Op) for each in program.needed())
 
 
-@pytest.mark.parametrize("bend", [torch.tanh, torch.atan], ids=["native", "handed back"])
+@pytest.mark.parametrize(
+    "bend", [torch.tanh, silu, torch.atan], ids=["tanh", "silu", "handed back"]
+)
 @pytest.mark.parametrize("scaled", [False, True], ids=["closed", "reads an intermediate"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 3), (130, 128)])
 def test_a_scan_gives_the_values_and_slopes_of_a_plain_loop(bend, scaled, rows, width):
