@@ -1,6 +1,6 @@
-"""The time of each public call and command, on small and large inputs, and how it grows.
+"""The time of each feature on a small and a large input, from Python and from the command line.
 
-python benchmarks/interfaces.py [calls] [commands] [logs] [rounds]
+python benchmarks/interfaces.py [small] [large] [actions] [million]
 """
 
 import argparse
@@ -12,119 +12,137 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 import pandas as pd
+import torch
 from scipy.signal import lfilter
+from tasks import balance
 
 import modelgrad as mg
 
 
-def timed(label: str, call: Callable[[], Any]) -> Any:
+def timed(label: str, call: Callable[[], Any], command: str | None = None) -> Any:
+    """The command does the same in a new process, and also saves the run with its report."""
     started = time.perf_counter()
     result = call()
-    print(f"{label}: {time.perf_counter() - started:.2f} s", flush=True)
+    line = f"{label}: {time.perf_counter() - started:.2f} s"
+    if command:
+        variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+        started, words = time.perf_counter(), [sys.executable, "-m", "modelgrad", *command.split()]
+        subprocess.run(words, check=True, env=variables, stdout=subprocess.DEVNULL)
+        line += f", as a command {time.perf_counter() - started:.1f} s"
+    print(line, flush=True)
     return result
 
 
-def calls(folder: Path) -> None:
+def write_log(rows: int, sensors: int, inputs: int) -> dict[str, Any]:
+    """Inputs in steps, and lagging, saturating, noisy sensors with a few spikes, by the date."""
+    random = np.random.default_rng(rows)
+    actions = random.uniform(-1, 1, (rows // 20, inputs)).repeat(20, axis=0)
+    drives = np.tanh(actions @ random.normal(0, 0.5, (inputs, sensors)))
+    poles = random.uniform(0.7, 0.97, sensors)
+    states = np.transpose(
+        [lfilter([0, 1 - p], [1, -p], u) for p, u in zip(poles, drives.T, strict=True)]
+    )
+    states += random.normal(0, 0.003, states.shape)
+    states[random.integers(rows, size=5), 0] = 9
+    names = [f"y{n}" for n in range(sensors)], [f"u{n}" for n in range(inputs)]
+    stamps = pd.date_range("2026-01-01", periods=rows, freq="s", name="time")
+    table = pd.DataFrame(np.hstack([states, actions]), stamps, [*names[0], *names[1]])
+    table.to_csv("log.csv", float_format="%.5f")
+    return {"states": names[0], "actions": names[1], "time": "time"}
+
+
+def from_a_log(rows: int, sensors: int, inputs: int, preview: int) -> None:
+    roles = write_log(rows, sensors, inputs)
+    flags = f"--states {','.join(roles['states'])} --actions {','.join(roles['actions'])}"
+    data = timed("read", lambda: mg.read("log.csv", **roles))
+    model = timed("fit", lambda: mg.fit(data), f"fit log.csv {flags} --time time --out rig")
+    timed("simulate", lambda: mg.simulate(model, "log.csv"), "simulate rig log.csv")
+    plan = torch.zeros(1, 10 * preview, inputs, requires_grad=True)
+    timed("rollout", lambda: model.rollout(data.states[:1], plan)[0].sum().backward())
+    control = partial(mg.control, model, track=["y0"])
+    agent = timed("control", control, "control rig --track y0")
+    for ending in ("c", "fmu", "onnx"):
+        export = partial(agent.export, f"called.{ending}", force=True)
+        timed(f"export {ending}", export, f"export rig command.{ending} --force")
+    print(f"predict: {microseconds(agent, np.append(data.states[0], 0)):.0f} µs")
+    command = f"control rig --track y0 --preview {preview}"
+    timed("control with a preview", partial(control, preview=preview), command)
+
+
+def in_an_environment(steps: int, table: str) -> None:
+    vector = gymnasium.make_vec("Acrobot-v1", 8, "sync")
+    data = timed("collect from 8 copies", lambda: mg.collect(vector, steps=20 * steps))
+    mg.write(data, "earlier.csv")
+    timed(
+        "train for 100 steps with data",
+        lambda: mg.train("Acrobot-v1", steps=100, data=data),
+        "train Acrobot-v1 --steps 100 --data earlier.csv --out warm",
+    )
+    timed(
+        "train with a start and limits",
+        lambda: mg.train("CartPole-v1", steps=steps, start=balance, limits={"s0": (-2, 2)}),
+        f"train CartPole-v1 --steps {steps} --start tasks:balance --limits s0=-2:2 --out careful",
+    )
+    timed(
+        "train a table",
+        lambda: mg.train(table, steps=10 * steps),
+        f"train {table} --steps {10 * steps} --out table",
+    )
+
+
+def small() -> None:
+    from_a_log(2000, 1, 1, 10)
+    in_an_environment(200, "FrozenLake-v1")
+
+
+def large() -> None:
+    from_a_log(100_000, 16, 4, 100)
+    in_an_environment(1000, "Taxi-v4")
+
+
+def microseconds(actor: Any, observation: np.ndarray) -> float:
+    timer = timeit.Timer(lambda: actor.predict(observation, None, deterministic=True))
+    return 1e6 * float(np.median(timer.repeat(9, 200))) / 200
+
+
+def actions() -> None:
     from stable_baselines3 import PPO
 
-    observation = np.ones(3, np.float32)
     actors = {
         "SB3's PPO": PPO("MlpPolicy", gymnasium.make("Pendulum-v1")),
         **{each: mg.train("Pendulum-v1", steps=100, method=each) for each in ("gradient", "mpc")},
     }
     for name, actor in actors.items():
-        timer = timeit.Timer(lambda actor=actor: actor.predict(observation, deterministic=True))
-        print(f"predict, {name}: {1e6 * np.median(timer.repeat(9, 200)) / 200:.0f} µs")
-    for env, steps in (("Acrobot-v1", 500), ("Swimmer-v5", 50_000)):
-        step_by_step(env, steps, folder / env)
+        print(f"predict, {name}: {microseconds(actor, np.ones(3, np.float32)):.0f} µs")
 
 
-def step_by_step(env: str, steps: int, folder: Path) -> None:
-    print(f"{env}, {steps:,} steps")
-    data = timed("  collect", lambda: mg.collect(env, steps=steps))
-    model = timed("  fit", lambda: mg.fit(data))
-    agent = timed("  control", lambda: mg.control(model))
-    timed("  evaluate", lambda: mg.evaluate(agent))
-    timed("  save", lambda: agent.save(folder))
-    timed("  load", lambda: mg.load(folder))
-    for ending in ("c", "onnx"):
-        timed(f"  export {ending}", lambda ending=ending: agent.export(folder / f"policy.{ending}"))
-
-
-def commands(folder: Path) -> None:
-    """With caches of their own, so that the first command finds them empty."""
-    caches = {"NUMBA_CACHE_DIR": str(folder / "numba"), "MPLCONFIGDIR": str(folder / "plots")}
-    lines = [
-        "train Pendulum-v1 --steps 600 --out cold",
-        "train Pendulum-v1 --steps 600 --out warm",
-        "--help",
-        "collect modelgrad/PointMass-v0 --steps 500 --out point.csv",
-        "fit point.csv --out point",
-        "simulate point point.csv",
-        "control point",
-        "evaluate point",
-        "export point policy.c",
-        "excite --bounds u=0:1 --out signal.csv",
-    ]
-    for line in lines:
-        command = [sys.executable, "-m", "modelgrad", *line.split()]
-        options = {"cwd": folder, "env": os.environ | caches, "stdout": subprocess.DEVNULL}
-        timed(line, lambda c=command, o=options: subprocess.run(c, check=True, **o))
-
-
-def logs(folder: Path) -> None:
-    for rows in (100_000, 1_000_000):
-        for job in (write_log, use_log):  # each in a new process, so that peak memory is its own
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                pool.submit(job, rows, folder / f"{rows}.csv").result()
-
-
-def write_log(rows: int, path: Path) -> None:
-    """Four inputs in steps, and sixteen lagging, saturating, noisy sensors."""
-    random = np.random.default_rng(0)
-    inputs = random.uniform(-1, 1, (rows // 20, 4)).repeat(20, axis=0)
-    drives = np.tanh(inputs @ random.normal(0, 0.5, (4, 16)))
-    poles = random.uniform(0.7, 0.97, 16)
-    states = [lfilter([0, 1 - p], [1, -p], u) for p, u in zip(poles, drives.T, strict=True)]
-    table = np.hstack([np.transpose(states) + random.normal(0, 0.01, (rows, 16)), inputs])
-    pd.DataFrame(table).add_prefix("c").to_csv(path, index=False, float_format="%.5f")
-
-
-def use_log(rows: int, path: Path) -> None:
-    print(f"A log of {rows:,} rows and 20 columns")
-    names = [f"c{index}" for index in range(20)]
-    data = timed("  read", lambda: mg.read(path, states=names[:16], actions=names[16:]))
-    model = timed("  fit", lambda: mg.fit(data))
-    timed("  simulate", lambda: model.simulate(data.states[:50], data.actions))
-    timed("  save, with the report", lambda: model.save(path.with_suffix("")))
-    report = (path.with_suffix("") / "report.html").stat().st_size / 1e6
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"  report {report:.1f} MB, peak memory {peak:.2f} GB", flush=True)
-
-
-def rounds(folder: Path) -> None:
-    agent = mg.train("Pendulum-v1", steps=30_000, out=folder / "long")
-    full = [each for each in agent.metrics if each["steps"] > 4000][:-1]
-    for part in (full[:10], full[-10:]):
-        seconds = np.median([each["seconds"] for each in part])
-        print(f"A round of train, at about {part[5]['steps']:,} steps: {seconds:.2f} s")
+def million() -> None:
+    roles = write_log(1_000_000, 16, 4)
+    data = timed("read", lambda: mg.read("log.csv", **roles))
+    model = timed("fit", lambda: mg.fit(data))
+    timed("simulate", lambda: model.simulate(data.states[:50], data.actions))
+    timed("save, with the report", lambda: model.save("rig"))
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (calls, commands, logs, rounds)}
+    parts = {each.__name__: each for each in (small, large, actions, million)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    with tempfile.TemporaryDirectory() as folder:
-        for name in parser.parse_args().parts:
-            parts[name](Path(folder))
+    names = parser.parse_args().parts
+    mg.train("Pendulum-v1", steps=20)  # which loads the code and the kernels
+    for name in names:
+        print(name.title())
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            parts[name]()
 
 
 if __name__ == "__main__":

@@ -118,9 +118,7 @@ def motor(seed: int) -> Row:
 
 
 def cartpole(seed: int) -> Row:
-    agent = mg.train(
-        "CartPole-v1", steps=1500, seed=seed, start=lambda s: int(s @ [0.02, 0.1, 1, 0.25] > 0)
-    )
+    agent = mg.train("CartPole-v1", steps=1500, seed=seed, start=tasks.balance)
     test = mg.evaluate(agent)
     return {
         "violations": agent.data.terminated.sum(),

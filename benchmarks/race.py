@@ -17,7 +17,7 @@ from typing import Any
 
 from tasks import FIRST_SEED, TASKS, Stopwatch, Task, summary
 
-PEER_SCORES_EVERY, PEER_SECONDS = 250, 240
+PEER_SCORES_EVERY, PEER_SECONDS = 250, 600
 # The settings are RL Baselines3 Zoo's where it has any, with CrossQ's critic narrowed to 256.
 CROSSQ = {"policy_delay": 2, "policy_kwargs": {"net_arch": [256, 256]}}
 CARTPOLE_PPO = {

@@ -72,7 +72,10 @@ def to_score(name: str, score: float, steps: int, seed: int) -> float:
 
 
 def whole(name: str, seed: int) -> float:
-    return timed(lambda: mg.train(TASKS[name].env, steps=TASKS[name].budget, seed=seed))
+    watch = Stopwatch(task := TASKS[name])
+    watch.score(mg.train(task.env, steps=task.budget, seed=seed), task.budget)
+    print(watch.curve[-1], file=sys.stderr)
+    return watch.curve[-1]["seconds"]
 
 
 def log(seed: int) -> float:

@@ -40,6 +40,11 @@ def with_noise() -> gymnasium.Env:
     return TransformAction(seen, lambda a: a + env.np_random.normal(0, 0.3, 1), env.action_space)
 
 
+def balance(seen: np.ndarray) -> int:
+    """A rule that keeps CartPole up."""
+    return int(seen @ [0.02, 0.1, 1, 0.25] > 0)
+
+
 class Late(gymnasium.Wrapper):
     """Each action arrives six steps late."""
 
