@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelgrad.compute.runtime import EAGER, learning
+from modelgrad.compute.runtime import EAGER, Function, learning
 
-Function = Callable[..., Sequence[Tensor]]
 Rerun = Callable[[], Sequence[Tensor]]
 
 # While a function is first run: what `as_python` hands its calls to.
