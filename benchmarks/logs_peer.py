@@ -16,9 +16,13 @@ from jax_sysid.models import LinearModel, Model
 ORDER, UNITS, STEPS = 3, 16, 1000
 
 
-def state(x: jax.Array, u: jax.Array, weights: list[jax.Array]) -> jax.Array:
-    a, b, _, first, bias, last = weights
+def state(x: jax.Array, u: jax.Array, params: list[jax.Array]) -> jax.Array:
+    a, b, _, first, bias, last = params
     return a @ x + b @ u + last @ jax.nn.swish(first @ jax.numpy.hstack([x, u]) + bias)
+
+
+def output(x: jax.Array, u: jax.Array, params: list[jax.Array]) -> jax.Array:
+    return params[2] @ x
 
 
 def fitted(model: Model, rows: np.ndarray) -> Model:
@@ -38,7 +42,7 @@ def main() -> None:
             time.process_time(),
         )
         linear = fitted(LinearModel(ORDER, 1, 1, feedthrough=False), training)
-        model = Model(ORDER, 1, 1, state, lambda x, _, weights: weights[2] @ x)
+        model = Model(ORDER, 1, 1, state, output)
         hidden = (
             random.normal(0, 0.1, (UNITS, ORDER + 1)),
             np.zeros(UNITS),
