@@ -127,7 +127,8 @@ def test_a_critic_keeps_its_values_when_it_looks_further_and_never_looks_less_fa
     critic, carries = Critic(torch.Generator().manual_seed(0), 2, 8, 0.98), torch.ones(1, 3, 2)
     critic.allow(torch.tensor([-9.0, 9]))
     values = critic(carries)
-    critic.look_further(0.995)
+    for discount in (0.995, 0.99):
+        critic.look_further(discount)
     assert critic.discount == 0.995 and values.abs().min() > 0.01
     torch.testing.assert_close(critic(carries), values)
 

@@ -76,7 +76,8 @@ def test_width_changes_no_other_setting_and_the_recipe_is_saved(tmp_path):
         3e-3,
         0.022,
     ]
-    assert agent.critic.discount == 0.98 and agent.recipe["policy"]["critic_rate"] == [5, 2.5]
+    assert agent.critic.discount == 0.98
+    assert agent.recipe["policy"]["rollouts"] == [[16, 32, 0.95], [8, 64, 0.85]]
 
 
 class Savings(Slider):

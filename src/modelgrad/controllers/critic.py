@@ -54,10 +54,11 @@ class Critic(nn.Module):
         self.extremes.mul_(rewards.gain.item()).add_(rewards.shift.item())
 
     def look_further(self, discount: float) -> None:
-        """Take a higher discount, and keep the values for now. Any recorded update is stale."""
-        for network in (self.network, self.slow):
-            network.convert_outputs([(1 - discount) / (1 - self.discount)], [0.0])
-        self.shape["discount"] = discount
+        """Take a higher discount, if this is one, and keep the values for now."""
+        if discount > self.discount:
+            for network in (self.network, self.slow):
+                network.convert_outputs([(1 - discount) / (1 - self.discount)], [0.0])
+            self.shape["discount"] = discount
 
     def forward(self, carries: Float[Tensor, "time row carry"]) -> PerStep:
         values = self.slow(carries) * self.unit

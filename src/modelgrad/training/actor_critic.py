@@ -98,9 +98,7 @@ class ActorCritic:
         self.policy.change.copy_(fitter.model.dynamics.change)
         if self.critic:
             self.critic.convert(old.states.from_units(states), rewards.from_units(old.rewards))
-            discount = self.settings.discount or discount_for(fitter.replay)
-            if discount > self.critic.discount:
-                self.critic.look_further(discount)
+            self.critic.look_further(self.settings.discount or discount_for(fitter.replay))
         if self._stage != self._current_stage():
             self._begin_learner(self.learner.random)
         self.learner.relay.share.fill_(np.interp(fitter.replay.flatness, (0, 1), world.relayed))

@@ -1,7 +1,7 @@
 """Runs a list of float32 instructions: strided copies and sums, matrix products, and maps.
 
 An instruction is five rows of four integers. The first is the operation and three sizes. The others
-are the output and up to three inputs, each an address and three strides in bytes.
+are the outputs and then the inputs, each an address and three strides in bytes.
 """
 
 import math
