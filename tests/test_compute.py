@@ -228,3 +228,17 @@ def test_long_maps_that_read_each_other_out_of_step_come_out_right():
     for _ in range(3):
         x = torch.randn(20_001, generator=generator) / 200
         torch.testing.assert_close(list(captured(x)), function(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("columns", range(1, 35))
+def test_rows_of_any_width_are_multiplied_and_joined(columns):
+    def function(a, b):
+        return [torch.cat([a @ b, a[:, 1:], a @ b[:, : 1 + columns // 2]], -1)]
+
+    captured, generator = Captured(function), torch.Generator().manual_seed(columns)
+    for _ in range(2):
+        a, b = (
+            torch.randint(9, shape, generator=generator).float()
+            for shape in [(11, columns + 1), (columns + 1, columns)]
+        )
+        assert torch.equal(captured(a, b)[0], function(a, b)[0])

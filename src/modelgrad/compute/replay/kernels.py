@@ -20,6 +20,7 @@ from modelgrad.compute.replay.simd import (
     HAS_PAIRS,
     LANES,
     SPAN,
+    copy_four,
     fetch_and_add,
     floats_at,
     matrix_tile,
@@ -176,6 +177,8 @@ def _move(instruction: Int[np.ndarray, "5 4"]) -> None:
     out_step, step = instruction[1, 3] // 4, instruction[2, 3] // 4
     rows = instruction[0, 2]
     crossed = out_step == 1 and instruction[2, 2] == 4 and rows % LANES + length % LANES == 0
+    # The compiler's loops take longer to set up than a short row takes.
+    is_narrow = copy and out_step == step == 1 and 4 <= length < 32
     for batch in range(instruction[0, 1]):
         if copy and crossed:
             for row in range(0, rows, LANES):
@@ -183,6 +186,14 @@ def _move(instruction: Int[np.ndarray, "5 4"]) -> None:
                     target = _corner(instruction, 1, batch, row, column)
                     origin = _corner(instruction, 2, batch, row, column)
                     transpose_tile(target[0], target[1], origin[0], origin[2])
+            continue
+        if is_narrow:
+            for row in range(rows):
+                to = _corner(instruction, 1, batch, row, 0)[0]
+                start = _corner(instruction, 2, batch, row, 0)[0]
+                for column in range(0, length, 4):
+                    offset = 4 * min(column, length - 4)
+                    copy_four(to + offset, start + offset)
             continue
         for row in range(rows):
             out = floats_at(_corner(instruction, 1, batch, row, 0)[0])

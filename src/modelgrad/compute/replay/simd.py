@@ -42,6 +42,18 @@ def fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def copy_four(_: Any, out: Any, source: Any) -> Any:
+    """Copy four floats from one address to another."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        pointer = ir.VectorType(_FLOAT, 4).as_pointer()
+        target, origin = (builder.inttoptr(each, pointer) for each in arguments)
+        builder.store(builder.load(origin, align=4), target, align=4)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
 def transpose_tile(_: Any, out: Any, out_stride: Any, source: Any, stride: Any) -> Any:
     """Write the transpose of a square of LANES floats a side. The rows' strides are in bytes."""
 
@@ -122,10 +134,20 @@ def matrix_tile(rows: int, vectors: int, paired: bool = False) -> Any:
                 left = spread(builder.load(scalar))
                 for value, total in zip(right, totals, strict=True):
                     builder.store(multiply_add(left, value, builder.load(total)), total)
-        for row, totals in zip(row_indices, sums, strict=True):
-            for each, total in enumerate(totals):
-                name, target = f"llvm.masked.store.v{LANES}f32.p0", vector_at(out, row, each)
-                call(name, ir.VoidType(), builder.load(total), target, _INT(4), mask)
+
+        def store(count: int) -> None:
+            first = ir.VectorType(_INT, count)(list(range(count)))
+            for row, totals in zip(row_indices, sums, strict=True):
+                for each, total in enumerate(map(builder.load, totals)):
+                    part = builder.shuffle_vector(total, total, first)
+                    target = builder.bitcast(vector_at(out, row, each), part.type.as_pointer())
+                    builder.store(part, target, align=4)
+
+        # Without AVX-512, a masked store takes an AMD core as long as thirty plain ones.
+        columns = call("llvm.smin.i64", _LONG, extent[2], _LONG(LANES))
+        for count in range(1 if vectors == 1 else LANES, LANES + 1):
+            with builder.if_then(builder.icmp_signed("==", columns, _LONG(count))):
+                store(count)
 
     @intrinsic
     def tile(_: Any, extent: Any, out: Any, a: Any, b: Any, bias: Any) -> Any:
