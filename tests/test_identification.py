@@ -258,3 +258,20 @@ def test_the_first_guess_for_many_states_needs_little_memory():
     cell, peak = guess.cell(75), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(cell.stride) == 225 and peak < 100e6
+
+
+@pytest.mark.parametrize("core", [4, 5, 9])
+def test_the_kernels_derivatives_are_those_of_its_runs_at_any_order(core):
+    random, span = np.random.default_rng(core), np.array([[-9.0], [9.0]]).repeat(core + 1, 1)
+    weights, direction = 0.2 * random.normal(size=(2, core * (core + 4)))
+    cell = Cell(
+        weights, random.uniform(0.1, 0.5, core), np.ones(core), np.zeros((2, 0)), span, (0,)
+    )
+    given = random.normal(size=(2, 6, 2)), random.normal(size=(2, 9, 1)), np.array([0, 3])
+    times, slopes = np.arange(-2, 4), np.empty((2, 6, 2, len(weights)))
+    cell.run(*given, times, slopes)
+    up, down = (
+        replace(cell, weights=weights + step * direction).run(*given, times)
+        for step in (1e-6, -1e-6)
+    )
+    np.testing.assert_allclose(slopes @ direction, (up - down) / 2e-6, atol=1e-7)

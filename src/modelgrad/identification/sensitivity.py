@@ -235,11 +235,15 @@ def _run(
     x, features, surprise = np.zeros(core), np.ones(count), np.zeros(size)
     hidden, bend, through = np.zeros(width), np.zeros(width), np.zeros(width)
     within, by_feature = np.ones(count), np.zeros(count)
-    # The derivative of the core by the weights, before and after a step.
-    old, new = np.zeros((core, weights)), np.zeros((core, weights))
+    # The core's derivative by the weights, before and after a step in turn. A pass over it costs
+    # most, so one pass takes four rows, and does for the observer's pull and the step together.
+    fours = (core + 3) // 4 * 4
+    tangents, old = np.zeros((2, fours, weights)), 0
+    # The derivative of one new number by the last core, before and after that pull.
+    by_core, by_pulled = np.zeros(fours), np.zeros(core)
     for run in range(len(measured)):
         kept = 0
-        old[:] = 0.0
+        tangents[old] = 0.0
         for i in range(core):
             x[i] = measured[run, opening[run], i] if i < size else 0.0
         for time in range(opening[run], history + times[-1] + 1):
@@ -268,6 +272,7 @@ def _run(
                 bend[np.uint64(j)] = gate * (1 + unit * (1 - gate))
                 hidden[np.uint64(j)] = gate * unit
 
+            new, was_pulled = 1 - old, opening[run] < time <= history
             for i in range(core):
                 moved = 0.0
                 for k in range(count):
@@ -279,7 +284,7 @@ def _run(
                     continue
                 if abs(x[i]) == BOUND:
                     for p in range(weights):
-                        new[i, p] = 0.0
+                        tangents[new, i, p] = 0.0
                     continue
                 for j in range(width):
                     through[j] = stride[i] * last[i, j] * bend[j]
@@ -288,44 +293,44 @@ def _run(
                     for j in range(width if within[k] == features[k] else 0):
                         total += through[j] * first[k, j]
                     by_feature[k] = total
-                for p in range(weights):
-                    new[i, p] = old[i, p]
                 for k in range(core):
                     slope = by_feature[k] * reads[k]
                     for a in range(angles if k < size else 0):
                         sine, cosine = core + a, core + angles + a
                         turn = by_feature[sine] * features[cosine]
                         slope += (turn - by_feature[cosine] * features[sine]) * radians[k, a]
+                    by_core[k] = by_pulled[k] = slope + (k == i)
+                for s in range(size * was_pulled):
+                    for k in range(core):
+                        by_core[s] -= by_pulled[k] * stride[k] * gain[s, k] / stride[s]
+                for k in range(0, core, 4):
+                    c0, c1, c2, c3 = by_core[k], by_core[k + 1], by_core[k + 2], by_core[k + 3]
                     for p in range(weights):
-                        new[i, p] += slope * old[k, p]
+                        total = c0 * tangents[old, k, p] + c1 * tangents[old, k + 1, p]
+                        total += c2 * tangents[old, k + 2, p] + c3 * tangents[old, k + 3, p]
+                        tangents[new, i, p] = tangents[new, i, p] + total if k else total
+                for s in range(size * was_pulled):
+                    for k in range(core):
+                        tangents[new, i, s * core + k] += by_pulled[k] * stride[k] * surprise[s]
                 # Unsigned places need no check for a negative index, so these loops vectorise.
                 for k in range(count):
-                    new[i, at_linear + i * count + k] += stride[i] * features[k]
-                    feature = within[k]
+                    tangents[new, i, at_linear + i * count + k] += stride[i] * features[k]
+                    feature, at = within[k], at_first + k * width
                     for j in range(width):
-                        new[i, np.uint64(at_first + k * width + j)] += through[j] * feature
+                        tangents[new, i, np.uint64(at + j)] += through[j] * feature
                 for j in range(width):
-                    new[i, np.uint64(at_last + i * width + j)] += stride[i] * hidden[j]
-            for i in range(core):
-                for p in range(weights):
-                    old[i, p] = new[i, p]
+                    tangents[new, i, np.uint64(at_last + i * width + j)] += stride[i] * hidden[j]
+            old = new
 
             if time - history == times[kept]:
                 for s in range(size):
                     states[run, kept, s] = x[s]
                     for p in range(weights):
-                        slopes[run, kept, s, p] = old[s, p]
+                        slopes[run, kept, s, p] = tangents[old, s, p]
                 kept += 1
             if time < history:
                 for s in range(size):
                     surprise[s] = (measured[run, time + 1, s] - x[s]) / stride[s]
-                    for p in range(weights):
-                        new[s, p] = -old[s, p] / stride[s]
                 for i in range(core):
                     for s in range(size):
-                        pull = stride[i] * gain[s, i]
-                        x[i] += pull * surprise[s]
-                        for p in range(weights):
-                            old[i, p] += pull * new[s, p]
-                        if weights:
-                            old[i, s * core + i] += stride[i] * surprise[s]
+                        x[i] += stride[i] * gain[s, i] * surprise[s]
