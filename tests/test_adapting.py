@@ -24,8 +24,9 @@ from modelgrad.data.goals import Goals, Relabelled
 from modelgrad.data.replay import Replay
 from modelgrad.data.scaling import Scale, Scaling
 from modelgrad.models.selection import architecture_for, new_fitter
+from modelgrad.recipe import RECIPE
 from modelgrad.settings import FitSettings, TrainSettings
-from modelgrad.training import actor_critic
+from modelgrad.training import actor_critic, modelling
 from modelgrad.training.actor_critic import ActorCritic
 from modelgrad.training.exploring import nothing_found
 
@@ -249,3 +250,43 @@ def test_learning_has_stalled_when_no_state_matters_of_late_unless_that_is_the_b
         changed = replace(data, rewards=rewards)
         assert nothing_found(changed, Scaling.of(changed), 200) == stalled
         assert not nothing_found(changed, Scaling.of(changed), 400)
+
+
+def test_a_widened_network_gives_what_it_gave_and_its_new_units_can_learn():
+    generator = torch.Generator().manual_seed(0)
+    network = Network([3, 4, 4, 2], generator, members=2, gain=1.0)
+    inputs = torch.randn(6, 3, generator=generator)
+    before = network(inputs)
+    network.widen(7, generator)
+    after = network(inputs)
+    assert torch.allclose(after, before, atol=1e-6)
+    shapes = [each.shape[1:] for each in network.weights]
+    assert shapes == [(3, 7), (7, 7), (7, 2)]
+    assert all(each.all() for each in torch.autograd.grad(after.sum(), network.weights[-1]))
+
+
+def widths(agent):
+    shape = agent.model.architecture
+    return {
+        shape.width,
+        shape.outcome_width,
+        *agent.policy.shape["hidden"],
+        agent.critic.shape["width"],
+    }
+
+
+def test_networks_are_slim_until_the_steps_are_many_and_a_saved_run_goes_on(monkeypatch, tmp_path):
+    few = RECIPE._replace(model=RECIPE.model._replace(few=500, refit=50))
+    monkeypatch.setattr(modelling, "RECIPE", few)
+    assert widths(mg.train("Pendulum-v1", steps=100, out=tmp_path / "run")) == {32}
+    agent = mg.train("Pendulum-v1", steps=150, out=tmp_path / "run", resume=True)
+    loaded = mg.load(tmp_path / "run")
+    assert widths(agent) == widths(loaded) == {64}
+    assert agent.predict([1, 0, 0])[0] == loaded.predict([1, 0, 0])[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "width"), [({"width": 16}, 16), ({"start": lambda _: [0.0]}, 64)]
+)
+def test_no_network_is_slim_with_a_given_width_or_on_a_machine(options, width):
+    assert widths(mg.train("Pendulum-v1", steps=50, **options)) == {width}

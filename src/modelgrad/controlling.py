@@ -81,7 +81,7 @@ def _learn_network(
     metrics.append({"stage": "objective", "shaping": objective.active})
     policy = new_policy(model.signals, settings, width, model.architecture.history, random)
     policy.change.copy_(model.dynamics.change)
-    critic = new_critic(world, settings, random)
+    critic = new_critic(world, settings, width, random)
     updates = settings.updates or RECIPE.policy.updates[settings.method]
     with recording(updates, metrics) as record:
         new_learner(world, policy, critic, settings, random).learn(updates, record)

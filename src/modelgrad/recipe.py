@@ -106,7 +106,9 @@ class CautionRecipe(NamedTuple):
 class ModelRecipe(NamedTuple):
     """An environment's ensemble, and fitting by Adam."""
 
-    width: int = 64  # hidden units at first,
+    slim: int = 32  # hidden units in every network of a small task,
+    few: int = 4000  # while its steps hold fewer states and actions than this
+    width: int = 64  # hidden units otherwise,
     widest: tuple[int, int] = (128, 256)  # and at most: up to, and past,
     quantities: int = 32  # this many states and actions
     full_rank: int = 128  # past so many states, the linear path
@@ -124,7 +126,7 @@ class ModelRecipe(NamedTuple):
     batch: int = 32  # rows for each member
     deep_batch: int = 64  # once the model has gained a layer,
     deep_effort: float = 0.6  # and then, or with a rank, a round has this share of the updates
-    rate: float = 0.01  # at the smallest width; a wider network takes it in proportion more gently
+    rate: float = 0.01  # at `width`; a wider network takes it in proportion more gently
     weight_decay: float = 0.01
     recent: float = 0.25  # the share of a batch from the newest steps, where the policy now goes
     ridge: float = 0.001  # on the squared weights of a first linear fit
@@ -335,6 +337,7 @@ class RegulatorRecipe(NamedTuple):
     quiet: float = 0.25  # the share with nothing after the first step, so that slow tails are seen
     # Updates times the horizon, which keeps the running time about the same on any rig.
     steps: Mapping[str, int] = _by_method(gradient=150_000, cem=6_000, reinforce=60_000)
+    head_start: int = 2  # they are divided by this for one stable loop, whose PID is near the best
     # What an output of 1 does to an action, as a share of its range. Without the model's gradient,
     # steps in the weights are large or noisy, and must not undo the linear start.
     authority: Mapping[str, float] = _by_method(gradient=0.5, cem=0.05, reinforce=0.05)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 
 class Network(nn.Module):
@@ -36,11 +37,7 @@ class Network(nn.Module):
         rank: int = 0,
     ) -> None:
         super().__init__()
-
-        def drawn(inputs: int, outputs: int, size: float) -> Float[Tensor, "member input output"]:
-            normal = torch.randn(members, inputs, outputs, generator=generator)
-            return normal * (size / math.sqrt(inputs))
-
+        drawn = partial(_drawn, generator, members)
         self.reach, self.weights, self.biases = reach, nn.ParameterList(), nn.ParameterList()
         for layer, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
             hidden = layer < len(sizes)
@@ -48,7 +45,7 @@ class Network(nn.Module):
                 drawn(inputs + rank * (not hidden), outputs, scale if hidden else gain)
             )
             self.biases.append(drawn(1, outputs, 0.5 if hidden else 0.0))
-        self.rank, ends = rank, rank or sizes[-1]
+        self.scale, self.rank, ends = scale, rank, rank or sizes[-1]
         self.linear = nn.Parameter(drawn(sizes[0], ends, 0.0)) if linear_path else None
         self.gate = nn.ParameterList()
         if gated:
@@ -77,6 +74,18 @@ class Network(nn.Module):
         if interleaved:
             outputs = outputs.unflatten(1, (len(inputs), -1)).transpose(0, 1)
         return outputs.reshape(*inputs.shape[:-1], -1)
+
+    @torch.no_grad()
+    def widen(self, width: int, generator: torch.Generator) -> None:
+        """Add hidden units that nothing reads yet. The network must have no gate and no rank."""
+        drawn = partial(_drawn, generator, len(self.weights[0]))
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            weight = pad(weight, (0, 0, 0, width - weight.shape[1])) if layer else weight
+            if layer < len(self.weights) - 1:
+                inputs, added = weight.shape[1], width - weight.shape[2]
+                weight = torch.cat([weight, drawn(inputs, added, self.scale).to(weight)], -1)
+                self.biases[layer] = torch.cat([bias, drawn(1, added, 0.5).to(bias)], -1)
+            self.weights[layer] = weight
 
     @torch.no_grad()
     def start_linear(
@@ -123,6 +132,12 @@ class Network(nn.Module):
             if part is not None:
                 part[..., : len(gains)] *= gains
         self.biases[-1][..., : len(gains)] += shifts
+
+
+def _drawn(
+    generator: torch.Generator, members: int, inputs: int, outputs: int, size: float
+) -> Float[Tensor, "member input output"]:
+    return torch.randn(members, inputs, outputs, generator=generator) * (size / math.sqrt(inputs))
 
 
 @contextmanager

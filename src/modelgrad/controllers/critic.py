@@ -53,6 +53,10 @@ class Critic(nn.Module):
             network.convert_outputs(rewards.gain, rewards.shift / RECIPE.policy.value_unit)
         self.extremes.mul_(rewards.gain.item()).add_(rewards.shift.item())
 
+    def widen(self, width: int, generator: torch.Generator) -> None:
+        self.network.widen(width, generator)
+        self.slow, self.shape["width"] = copy.deepcopy(self.network).requires_grad_(False), width
+
     def look_further(self, discount: float) -> None:
         """Take a higher discount, if this is one, and keep the values for now."""
         if discount > self.discount:

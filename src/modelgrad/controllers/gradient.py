@@ -144,7 +144,11 @@ class Gradient:
         earned, discounts = world.objective.discounted(rewards, continues, critic.discount)
         returns = lambda_returns(earned, discounts, values, self.hyper.trace)
         objective = self._explored(
-            returns[0], lambda: returns - critic(carries), rollout, noise, reached
+            returns[0],
+            lambda: returns - torch.cat([critic(carries[:1]), values[:-1]]),
+            rollout,
+            noise,
+            reached,
         )
         self._optimizer.descend(-RECIPE.policy.loss_scale * objective, rate)
         error = critic.learn(

@@ -66,10 +66,9 @@ def task_return(model: Ensemble, shaped: bool, reward: Reward | None = None) -> 
     return Return(model, reward, [Hazard(model.dynamics)] if shaped else [])
 
 
-def new_critic(world: World, settings: MethodSettings, random: Random) -> Critic | None:
+def new_critic(world: World, settings: MethodSettings, width: int, random: Random) -> Critic | None:
     if not (settings.critic and settings.method in BY_GRADIENT):
         return None
-    width = policy_width(world.model.signals, settings)
     return Critic(
         random.weights, world.carry_size, width, settings.discount or discount_for(world.replay)
     )

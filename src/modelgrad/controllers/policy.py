@@ -94,6 +94,10 @@ class NetworkPolicy(Policy):
         )
         self.register_buffer("change", torch.ones(self.states))
 
+    def widen(self, width: int, generator: torch.Generator) -> None:
+        self.network.widen(width, generator)
+        self.shape["hidden"] = [width] * len(self.shape["hidden"])
+
     def forward(self, observation: Observation, memory: Memory, noise: Action | None) -> Decision:
         past = self._past(observation, memory)
         outputs = self.network(torch.cat([observation, past], -1) if self.history else observation)

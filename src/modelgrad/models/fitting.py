@@ -38,7 +38,7 @@ class Fitter:
         self.model, self.random, self.metrics = model.to(random.device), random, list(metrics)
         # A step of Adam moves a unit in proportion to the numbers that it reads.
         read = max(model.architecture.width, 2 * model.dynamics.state_size)
-        wideness = max(1, read // RECIPE.model.width)
+        wideness = read // RECIPE.model.width or (1 if model.architecture.identified else 0.5)
         usual = RECIPE.model.deep_batch if model.architecture.is_deep else RECIPE.model.batch
         self.batch, self.rate = batch or usual, rate or RECIPE.model.rate / wideness
         self.goals = goals

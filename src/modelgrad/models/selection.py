@@ -130,7 +130,12 @@ def architecture_for(
 def with_lags(model: Ensemble, settings: ModelSettings, lags: Sequence[int]) -> Architecture:
     """As large as this model, and with these lags, or none."""
     shape = architecture_for(model.data, "rnn" if lags else "mlp", settings, lags)
-    return replace(shape, width=model.architecture.width, depth=model.architecture.depth)
+    own = model.architecture
+    return replace(shape, width=own.width, depth=own.depth, outcome_width=own.outcome_width)
+
+
+def is_slim(model: Ensemble, settings: ModelSettings) -> bool:
+    return not settings.width and model.architecture.width < RECIPE.model.width
 
 
 def new_fitter(

@@ -23,6 +23,7 @@ from modelgrad.controllers.policy import NetworkPolicy
 from modelgrad.controllers.world import World
 from modelgrad.data.scaling import Conversion, Scale
 from modelgrad.models.fitting import Fitter
+from modelgrad.models.selection import is_slim
 from modelgrad.recipe import RECIPE
 from modelgrad.settings import TrainSettings
 
@@ -45,14 +46,26 @@ class ActorCritic:
         self, world: World, settings: TrainSettings, random: Random, earlier: Learned | None = None
     ) -> None:
         """It goes on from what was learned `earlier`, in a model whose carry means the same."""
-        signals, history = world.model.signals, world.model.architecture.history
+        self.world, self.settings, model = world, settings, world.model
         if earlier is None:
-            policy = new_policy(signals, settings, policy_width(signals, settings), history, random)
-            earlier = Learned(policy, new_critic(world, settings, random), *units(world))
-        self.world, self.settings, self.learned = world, settings, copy.deepcopy(earlier)
+            width, history = self._width, model.architecture.history
+            policy = new_policy(model.signals, settings, width, history, random)
+            earlier = Learned(policy, new_critic(world, settings, width, random), *units(world))
+        self.learned = copy.deepcopy(earlier)
         self.policy, self.critic = self.learned[:2]
         self._form, self._discount = world.objective.form, self.critic and self.critic.discount
+        if self.policy.shape["hidden"][0] < self._width:
+            self.policy.widen(self._width, random.weights)
+            if self.critic:
+                self.critic.widen(self._width, random.weights)
         self._begin_learner(random)
+
+    @property
+    def _width(self) -> int:
+        model, settings = self.world.model, self.settings
+        return (
+            RECIPE.model.slim if is_slim(model, settings) else policy_width(model.signals, settings)
+        )
 
     def _begin_learner(self, random: Random) -> None:
         self._stage = self._current_stage()
@@ -107,7 +120,9 @@ class ActorCritic:
         settings, learner, recipe = self.settings, self.learner, RECIPE.rounds
         assert settings.learning_rate
         youth = self.youth * (1 - self.ripeness * (1 - recipe.ripe_rate))
-        learner.hyper = learner.hyper._replace(rate=youth * settings.learning_rate)
+        # A step of Adam moves a unit in proportion to the numbers that it reads.
+        slimness = policy_width(self.world.model.signals, settings) / self._width
+        learner.hyper = learner.hyper._replace(rate=youth * slimness * settings.learning_rate)
         if not (self.critic or settings.horizon):
             learner.hyper = learner.hyper._replace(horizon=episode_length(self.world.model.data))
         learner.entropy.fill_(self.learned.boldness * (settings.entropy or 0))

@@ -1,6 +1,7 @@
 """The model that `train` keeps fitted to its growing data, and replaces when it no longer suits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from modelgrad.compute.runtime import Random
 from modelgrad.data.goals import Goals
@@ -11,6 +12,7 @@ from modelgrad.models.fitting import Fitter
 from modelgrad.models.selection import (
     architecture_for,
     grown,
+    is_slim,
     new_fitter,
     predicts_better,
     telling_lags,
@@ -42,11 +44,14 @@ class Modeller:
         """One round, for `fresh` new steps. A new model comes with a new fitter."""
         settings, updates = self.settings, effort * RECIPE.rounds.model_updates
         if self.fitter is None:
-            shape = architecture_for(data, settings.kind.replace("auto", "mlp"), settings)
+            sized = (
+                replace(settings, width=RECIPE.model.slim) if self._can_be_slim(data) else settings
+            )
+            shape = architecture_for(data, settings.kind.replace("auto", "mlp"), sized)
             fitter = new_fitter(data, shape, self.random, self.goals)
         else:
             (fitter := self.fitter).take(data)
-            if not self.careful and (larger := grown(fitter, settings)):
+            if larger := self._larger(fitter):
                 fitter = self._new(data, larger, RECIPE.model.refit)
         self._learn(fitter, updates, fresh)
         if settings.kind == "auto" and data.steps >= self._next_check:
@@ -55,6 +60,20 @@ class Modeller:
             fitter = self._reconsidered(fitter, 2 * updates)
         self.fitter = fitter
         return fitter
+
+    def _can_be_slim(self, data: Trajectories) -> bool:
+        """Wider networks learn no more from a few steps of a small task, and take longer."""
+        columns = len(data.signals.states) + len(data.signals.actions)
+        is_little = columns <= RECIPE.policy.quantities and columns * data.steps < RECIPE.model.few
+        settings = self.settings
+        is_usual = settings.method == "gradient" and settings.critic and not settings.width
+        return is_little and is_usual and not self.careful
+
+    def _larger(self, fitter: Fitter) -> Architecture | None:
+        model, width = fitter.model, RECIPE.model.width
+        if is_slim(model, self.settings) and not self._can_be_slim(model.data):
+            return replace(model.architecture, width=width, outcome_width=width)
+        return None if self.careful else grown(fitter, self.settings)
 
     def _new(self, data: Trajectories, shape: Architecture, updates: float) -> Fitter:
         self._learn(fitter := new_fitter(data, shape, self.random, self.goals), updates)
