@@ -276,7 +276,7 @@ def widths(agent):
 
 
 def test_networks_are_slim_until_the_steps_are_many_and_a_saved_run_goes_on(monkeypatch, tmp_path):
-    few = RECIPE._replace(model=RECIPE.model._replace(few=500, refit=50))
+    few = RECIPE._replace(model=RECIPE.model._replace(few=(8, 500), refit=50))
     monkeypatch.setattr(modelling, "RECIPE", few)
     assert widths(mg.train("Pendulum-v1", steps=100, out=tmp_path / "run")) == {32}
     agent = mg.train("Pendulum-v1", steps=150, out=tmp_path / "run", resume=True)

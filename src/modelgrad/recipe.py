@@ -106,8 +106,8 @@ class CautionRecipe(NamedTuple):
 class ModelRecipe(NamedTuple):
     """An environment's ensemble, and fitting by Adam."""
 
-    slim: int = 32  # hidden units in every network of a small task,
-    few: int = 4000  # while its steps hold fewer states and actions than this
+    slim: int = 32  # hidden units in every network of `train`,
+    few: tuple[int, int] = (8, 4000)  # up to so many states and actions in a step, and in all steps
     width: int = 64  # hidden units otherwise,
     widest: tuple[int, int] = (128, 256)  # and at most: up to, and past,
     quantities: int = 32  # this many states and actions
@@ -337,7 +337,6 @@ class RegulatorRecipe(NamedTuple):
     quiet: float = 0.25  # the share with nothing after the first step, so that slow tails are seen
     # Updates times the horizon, which keeps the running time about the same on any rig.
     steps: Mapping[str, int] = _by_method(gradient=150_000, cem=6_000, reinforce=60_000)
-    head_start: int = 2  # they are divided by this for one stable loop, whose PID is near the best
     # What an output of 1 does to an action, as a share of its range. Without the model's gradient,
     # steps in the weights are large or noisy, and must not undo the linear start.
     authority: Mapping[str, float] = _by_method(gradient=0.5, cem=0.05, reinforce=0.05)

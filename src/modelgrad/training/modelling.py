@@ -64,7 +64,8 @@ class Modeller:
     def _can_be_slim(self, data: Trajectories) -> bool:
         """Wider networks learn no more from a few steps of a small task, and take longer."""
         columns = len(data.signals.states) + len(data.signals.actions)
-        is_little = columns <= RECIPE.policy.quantities and columns * data.steps < RECIPE.model.few
+        in_one, in_all = RECIPE.model.few
+        is_little = columns <= in_one and columns * data.steps < in_all
         settings = self.settings
         is_usual = settings.method == "gradient" and settings.critic and not settings.width
         return is_little and is_usual and not self.careful
