@@ -143,7 +143,7 @@ def matrix_tile(rows: int, vectors: int, paired: bool = False) -> Any:
                     target = builder.bitcast(vector_at(out, row, each), part.type.as_pointer())
                     builder.store(part, target, align=4)
 
-        # Without AVX-512, a masked store takes an AMD core as long as thirty plain ones.
+        # Without AVX-512, a masked store takes an AMD core as long as many plain ones.
         columns = call("llvm.smin.i64", _LONG, extent[2], _LONG(LANES))
         for count in range(1 if vectors == 1 else LANES, LANES + 1):
             with builder.if_then(builder.icmp_signed("==", columns, _LONG(count))):
