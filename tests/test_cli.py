@@ -236,7 +236,8 @@ class Stalls(PointMass):
         if Stalls.steps == 120 and not pathlib.Path("stalled").exists():
             pathlib.Path("stalled").touch()
             print("stalled", flush=True)
-            time.sleep(600)
+            for _ in range(6000):  # a signal that comes just before a sleep does not end it
+                time.sleep(0.1)
         with open("steps", "a") as steps:
             steps.write(".")
         return super().step(action)
